@@ -153,6 +153,9 @@ class CacheConfig(BaseModel):
     gpu_memory_utilization: Fraction = _engine(
         0.9, "The pool fills the device up to this share. On the CPU, 1 GiB unless this is set."
     )
+    device_hint_share: Fraction = _engine(
+        0.25, "The share of the device pool that unused hints may take from cached blocks."
+    )
 
     service: AddressText | None = _engine(
         None, "The node service to attach to. If unset, a private one is started."

@@ -20,7 +20,10 @@ class LookupResult:
 
 @dataclass(frozen=True, kw_only=True)
 class PrefetchResult:
-    """`num_blocks` leading blocks are ready in `tier`. `reason` is None until the end."""
+    """`num_blocks` leading blocks are ready in `tier`. `reason` is None until the end.
+
+    If a router's prefetch to the device ended in the host tier, `detail` says why.
+    """
 
     num_blocks: int = 0
     total_blocks: int
@@ -30,6 +33,7 @@ class PrefetchResult:
     from_device: int = 0
     from_host: int = 0
     from_remote: int = 0
+    detail: str = ""
 
     @property
     def num_tokens(self) -> int:

@@ -7,7 +7,7 @@ from support.servers import ROOT
 
 BASE = (
     r"kvstore\.(address|arena|config\w*|dtypes|errors|fingerprint|index|keys|memory|mode|namespace"
-    r"|policy.*|reach|results|spec|text|version)|kvstore_workers\.reason"
+    r"|policy.*|prompt|reach|results|spec|text|version)|kvstore_workers\.reason"
 )
 SERVER = r"kvstore\.rpc\.(access|\w*routes|\w*server|sockets|private_main)"
 # The first rule that matches a module says which of ours it may import.

@@ -46,6 +46,7 @@ def prefetch(client: AdminClient, chain: Chain, as_json: bool, **options: Any) -
         f"{done.num_blocks} of {done.total_blocks} blocks are in the {done.tier} tier"
         f" ({done.reason}): {done.from_device} from the device, {done.from_host} from the host,"
         f" {done.from_remote} from Redis",
+        *([f"they did not reach the device: {done.detail}"] if done.detail else []),
     )
 
 

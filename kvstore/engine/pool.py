@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from kvstore.engine.hint_share import HintShare
 from kvstore.errors import CapacityError
 from kvstore.index import Block, Index, Table
 from kvstore.keys import Span
@@ -17,9 +18,11 @@ _COPY_SECONDS = 10.0
 
 
 class Kind(Enum):
-    """Why blocks are pinned. When the pool is short, the first three give way, in this order."""
+    """Why blocks are pinned. When the pool is short, the first four give way, in this order."""
 
     HINT = auto()
+    # A prefetch's result that nobody is waiting for.
+    UNCLAIMED = auto()
     PREFETCH = auto()
     SAVE = auto()
     COPY = auto()
@@ -44,12 +47,18 @@ class BlockPool:
     """Every method needs `lock` held."""
 
     def __init__(
-        self, num_blocks: int, lock: threading.Condition, patience: float, counts: Counter[str]
+        self,
+        num_blocks: int,
+        lock: threading.Condition,
+        patience: float,
+        counts: Counter[str],
+        hint_share: float,
     ) -> None:
         self.num_blocks = num_blocks
         self._lock, self._patience, self._counts = lock, patience, counts
         self._free = list(reversed(range(num_blocks)))
-        self._index = Index(LRU(), lambda block: self._free.append(block.slot))
+        self._index = Index(LRU(), self._on_free)
+        self.hinted = HintShare[Block](int(hint_share * num_blocks), lambda block: not block.pins)
         self.table = Table()
         self._claims: dict[Kind, dict[Claim, None]] = {kind: {} for kind in Kind}
         self._leases_on = [0] * num_blocks
@@ -75,6 +84,8 @@ class BlockPool:
     def share(self, claim: Claim, blocks: Sequence[Block]) -> None:
         self._index.pin(blocks)
         self._add(claim, blocks)
+        if claim.kind is not Kind.HINT:
+            self.hinted.discard(blocks)
 
     def match(self, claim: Claim, keys: Sequence[bytes]) -> int:
         """Extend a claim on a prefix of `keys` as far as the pool can, and say by how much."""
@@ -88,7 +99,7 @@ class BlockPool:
         while self.num_blocks - self.num_pinned < count:
             if count > self.available:
                 raise CapacityError(count, self.available, self.num_blocks)
-            if self._revoke(Kind.HINT) or self._revoke(Kind.PREFETCH):
+            if any(map(self._revoke, (Kind.HINT, Kind.UNCLAIMED, Kind.PREFETCH))):
                 continue
             if self.is_saving and (wait := give_up_saves - time.monotonic()) > 0:
                 self._lock.wait(wait)
@@ -96,12 +107,21 @@ class BlockPool:
                 raise CapacityError(count, self.num_blocks - self.num_pinned, self.num_blocks)
         self._take(claim, count)
 
-    def allocate_some(self, claim: Claim, count: int, over_hints: bool) -> int:
+    def allocate_for_prefetch(self, claim: Claim, count: int) -> int:
         """Add up to `count` blocks without waiting, and return how many."""
-        while over_hints and self.num_blocks - self.num_pinned < count and self._revoke(Kind.HINT):
-            pass
+        for kind in (Kind.HINT, Kind.UNCLAIMED):
+            while self.num_blocks - self.num_pinned < count and self._revoke(kind):
+                pass
         count = min(count, self.num_blocks - self.num_pinned)
         self._take(claim, count)
+        return count
+
+    def allocate_for_hint(self, claim: Claim, count: int, hint: Claim) -> int:
+        """The same within the hints' share, for the hint that holds `hint`."""
+        self._unpin_hinted(count, hint)
+        count = min(self.hinted.room(count, len(self._free)), self.num_blocks - self.num_pinned)
+        self._take(claim, count, hint)
+        self.hinted.add(claim.blocks)
         return count
 
     def publish(self, blocks: Sequence[Block], span: Span) -> None:
@@ -129,16 +149,40 @@ class BlockPool:
 
     def clear(self) -> None:
         self._index.clear(self.table)
+        self.hinted.clear()
         for claims in self._claims.values():
             for claim in claims:
                 claim.stale = True
 
-    def _take(self, claim: Claim, count: int) -> None:
+    def _take(self, claim: Claim, count: int, for_hint: Claim | None = None) -> None:
+        for block in self.hinted.oldest(self._unpin_hinted(count, for_hint)):
+            self._index.remove(block)
+            self._counts["evicted_blocks"] += 1
         while len(self._free) < count:
             evicted = self._index.evict(ancestors=True)
             assert evicted
             self._counts["evicted_blocks"] += 1
         self._add(claim, [self._index.create(self._free.pop(), 1) for _ in range(count)])
+
+    def _unpin_hinted(self, count: int, for_hint: Claim | None) -> int:
+        """Unpin the hinted blocks that an allocation is to evict first, and say how many those are.
+
+        A hint takes the pins of older hints only.
+        """
+        due = min(count - len(self._free), self.hinted.surplus(count if for_hint else 0))
+        idle = len(self.hinted.oldest(due))
+        for claim in list(self._claims[Kind.HINT]) if idle < due else ():
+            if idle >= due or claim is for_hint:
+                break
+            if claim.revoke and claim.blocks[-1] in self.hinted:
+                revoke, claim.revoke = claim.revoke, None
+                revoke()
+                idle = len(self.hinted.oldest(due))
+        return due
+
+    def _on_free(self, block: Block) -> None:
+        self._free.append(block.slot)
+        self.hinted.discard([block])
 
     def _add(self, claim: Claim, blocks: Sequence[Block]) -> None:
         claim.blocks += blocks
@@ -161,9 +205,9 @@ class BlockPool:
         return blocks
 
     def _revoke(self, kind: Kind) -> bool:
-        """Revoke one claim that is in the way: the oldest hint, or the newest of the others."""
+        """Revoke one claim that is in the way: the oldest idle one, or the newest running one."""
         claims = self._claims[kind]
-        for claim in claims if kind is Kind.HINT else reversed(claims):
+        for claim in claims if kind in (Kind.HINT, Kind.UNCLAIMED) else reversed(claims):
             if claim.revoke and not all(self._leases_on[b.slot] for b in reversed(claim.blocks)):
                 revoke, claim.revoke = claim.revoke, None
                 revoke()

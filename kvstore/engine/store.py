@@ -9,12 +9,13 @@ from kvstore.config import CacheConfig, device_blocks, with_block_counts
 from kvstore.dtypes import DTYPES
 from kvstore.engine.base_store import BaseStore
 from kvstore.engine.core import Core, choose_service, make_identity
+from kvstore.engine.device_hints import DeviceHints
 from kvstore.engine.device_prefetch import DevicePrefetch
 from kvstore.engine.groups import make_groups
 from kvstore.engine.job import Job
 from kvstore.engine.lease import Lease
-from kvstore.engine.orders import Orders
 from kvstore.engine.pool import BlockPool, Claim, Kind
+from kvstore.engine.pool_cache import PoolCache
 from kvstore.engine.save import Save
 from kvstore.errors import ConfigError
 from kvstore.keys import Span
@@ -41,8 +42,12 @@ class Store(BaseStore):
         core = Core(config, groups, identity, choose_service(config, groups, spec.num_ranks))
         num_blocks = len(self.layers[0])
         core.streams.mark()  # No load may overtake the zeroing.
-        self._pool = BlockPool(num_blocks, core.lock, config.service_timeout, core.counts)
-        self._orders = core.attachment.listener = Orders(core, self._pool)
+        self._pool = BlockPool(
+            num_blocks, core.lock, config.service_timeout, core.counts, config.device_hint_share
+        )
+        self._hints = DeviceHints(PoolCache(core, self._pool), core.lock, core.timers, core.counts)
+        core.attachment.listener = self._hints
+        core.running[self._hints] = self._hints.release_all
         super().__init__(spec, core)
         link = core.attachment.last_link
         host_blocks = link.arena_bytes // core.namespace.slot_bytes if link else None
@@ -72,7 +77,7 @@ class Store(BaseStore):
         prefetch = DevicePrefetch(self._core, self._pool, self._core.span(keys), priority)
         with self._core.lock:
             prefetch.start(timeout)
-            self._orders.mark_used(prefetch.span)
+            self._hints.mark_used(prefetch.span.keys)
         return Job(prefetch)
 
     def commit(self, keys: Sequence[bytes], lease: Lease) -> None:

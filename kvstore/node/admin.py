@@ -56,7 +56,7 @@ async def pin(
     size = sum(len(each.reach.needed(len(span))) * each.slot_bytes for each in target.namespaces)
     node.holds.check_pin(name, size)
     hint = Hint(node, name, target, span, lambda chains: node.holds.add_pin(name, chains, lifetime))
-    await hint.run(to_device=False, timeout=timeout, priority=0)
+    await hint.run(for_device=None, timeout=timeout, priority=0)
     if not hint.state.num_blocks:
         node.holds.drop_pin(name)
         raise NotFoundError(f"no block of the prompt could be had ({hint.state.reason}) to pin")

@@ -9,6 +9,7 @@ from kvstore.keys import Span
 from kvstore.mode import Mode
 from kvstore.namespace import Namespace
 from kvstore.node.agreement import Agreement
+from kvstore.prompt import Prompt
 from kvstore.text import suggest
 from kvstore_workers.reason import Reason
 
@@ -23,15 +24,18 @@ class Progress:
     from_device: int = 0
     from_remote: int = 0
     reason: Reason | None = None
+    # Why the engine takes nothing to the device now, if it does not.
+    declined: str = ""
 
 
 class RankControl(Protocol):
-    """What the service can tell a rank's process. None of it waits."""
+    """What the service can tell a rank's process, or a scheduler's. None of it waits."""
 
     def order(
         self,
         order_id: str,
         span: Span,
+        prompt: Prompt | None,
         timeout: float,
         priority: int,
         on_progress: Callable[[Progress], None],
@@ -92,6 +96,8 @@ class Engine:
 class Engines:
     def __init__(self) -> None:
         self.by_name: dict[str, Engine] = {}
+        # Those that take hints for their engine's ranks, by its name. One may attach before them.
+        self.schedulers: dict[str, RankControl] = {}
 
     def attach(self, name: str, num_ranks: int, has_device_pool: bool, rank: Rank) -> Engine:
         engine = self.by_name.get(name) or Engine(name, num_ranks, has_device_pool)
@@ -136,6 +142,9 @@ class Engines:
         if model not in models.values():
             raise NotFoundError(f"no engine runs {model!r}{suggest(model, models.values())}")
         return [engine for engine in models if models[engine] == model]
+
+    def takes_device_hints(self, engine: Engine) -> bool:
+        return engine.has_device_pool or engine.name in self.schedulers
 
     def all_ranks(self) -> list[Rank]:
         return [rank for engine in self.by_name.values() for rank in engine.ranks.values()]

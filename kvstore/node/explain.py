@@ -7,14 +7,8 @@ from kvstore.keys import Recipe, Span
 from kvstore.mode import Mode
 from kvstore.namespace import Namespace
 from kvstore.node.node import Node
-from kvstore.node.targets import (
-    Prompt,
-    Target,
-    adapter_revision,
-    hash_prompt,
-    make_span,
-    remote_namespaces,
-)
+from kvstore.node.targets import Target, hash_prompt, remote_namespaces, resolve, with_revision
+from kvstore.prompt import Prompt
 from kvstore.reach import EVERY_BLOCK, longest_hit
 
 _MAX_NEIGHBOURS = 64
@@ -23,7 +17,7 @@ _DERIVED = {"block_bytes", "pages", "cache_dtype"}
 
 
 async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
-    span = await make_span(node, target, prompt)
+    _, span = await resolve(node, target, prompt)
     chains = [await _measure(node, namespace, span) for namespace in target.namespaces]
     shortest = min(chains, key=lambda chain: int(chain["num_blocks"]))
     ours = target.namespaces[chains.index(shortest)]
@@ -51,7 +45,7 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
         )
     if prompt.salt:
         plain = replace(prompt, salt="")
-        unsalted = await hash_prompt(ours.recipe, plain, adapter_revision(target, prompt))
+        _, unsalted = await hash_prompt(ours.recipe, with_revision(target, plain))
         if (await _measure(node, ours, unsalted))["num_blocks"] > shortest["num_blocks"]:
             findings.append("More of it is stored without a salt than with this one.")
     if node.mode is not Mode.ON:
@@ -82,7 +76,7 @@ async def _neighbours(
         if prompt.keys and recipe != ours.recipe:
             continue
         if recipe not in spans:
-            spans[recipe] = await hash_prompt(recipe, prompt, adapter_revision(target, prompt))
+            _, spans[recipe] = await hash_prompt(recipe, with_revision(target, prompt))
         chain = await _measure(node, namespace, spans[recipe])
         if _tokens(chain) > our_tokens:
             differences = ours.differences(namespace)

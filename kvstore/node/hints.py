@@ -5,22 +5,26 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from kvstore.errors import ConflictError, NotFoundError
 from kvstore.index import Block
 from kvstore.keys import Span
 from kvstore.mode import Mode
-from kvstore.node.engines import Progress, Rank
+from kvstore.node.engines import Progress, RankControl
 from kvstore.node.joint_fetch import JointFetch
 from kvstore.node.node import Node
 from kvstore.node.targets import Target
+from kvstore.prompt import Prompt
 from kvstore.results import PrefetchResult
 from kvstore_workers.reason import Reason
 from kvstore_workers.tasks import Tasks
 
 # How long a rank gets, past the deadline or a cancel, to say how far it got.
 _RANK_GRACE = 0.05
+# An engine that has not taken up an order by then is in a long step, so Redis is read without it.
+_ENGINE_PATIENCE = 0.05
 # A finished prefetch can be watched for this long after its pins end, if there are not too many.
 _MEMORY_SECONDS = 60.0
 _MAX_REMEMBERED = 1 << 16
@@ -37,30 +41,45 @@ class Hint:
         self.request = (target.namespaces, len(span), span.keys[-1:])
         self._target, self._span, self._keep = target, span, keep
         self.state = PrefetchResult(total_blocks=len(span), block_size=target.recipe.block_size)
-        self._ranks: list[Rank] = []
+        # The engine's ranks, or the scheduler that acts for them.
+        self._owners: list[RankControl] = []
         self._parts: list[Progress] = []
         self._fetch: JointFetch | None = None
         self._changed = asyncio.Event()
         self._patience: asyncio.Timeout | None = None
         self._cancelled = self._released = False
 
-    async def run(self, to_device: bool, timeout: float, priority: int) -> None:
-        deadline = time.monotonic() + timeout
-        on_device = None
+    async def run(self, for_device: Prompt | None, timeout: float, priority: int) -> None:
+        """With `for_device`, the span's prompt, the blocks go on to the engine's device."""
+        self._deadline, self._priority = time.monotonic() + timeout, priority
         try:
-            if to_device and self._node.mode is not Mode.OFF:
-                on_device = await self._fill_devices(timeout, priority)
-            if on_device and on_device.reason is not Reason.CAPACITY:
+            if for_device is None or self._node.mode is Mode.OFF:
+                self._set_state("host", await self._fill_host(watched=True))
+                return
+            on_device = await self._fill_devices(for_device, timeout)
+            if self._fetch:  # To the engine, the blocks that this read were in host memory.
+                below = on_device.num_blocks - on_device.from_device
+                early = self._fetch.from_remote - (self._fetch.num_blocks - below)
+                on_device.from_remote = min(max(on_device.from_remote, early), below)
+            shortfall = on_device.declined
+            if on_device.reason is Reason.CAPACITY:
+                shortfall = "the device has no room for them"
+            elif on_device.reason is Reason.TIMEOUT and self._fetch:
+                shortfall = "the engine was too busy to load them in time"
+            if not shortfall:
                 self._set_state("device", on_device)
                 return
-            # What does not fit on the device is still worth having close by.
-            in_host = await self._fill_host(deadline - time.monotonic(), priority, not on_device)
-            if on_device and on_device.num_blocks:
-                self._set_state("device", on_device)
+            # What did not reach the device is still worth having close by.
+            in_host = await self._fill_host(watched=bool(on_device.declined))
+            if on_device.declined:
+                self._set_state("host", in_host, shortfall)
+            elif not on_device.num_blocks:
+                self._set_state("host", replace(in_host, reason=on_device.reason), shortfall)
             else:
-                in_host.reason = on_device.reason if on_device else in_host.reason
-                self._set_state("host", in_host)
+                self._set_state("device", on_device)
         finally:
+            if self._fetch:
+                self._fetch.release()
             self._span, self._fetch = Span([]), None
 
     async def states(self) -> AsyncIterator[PrefetchResult]:
@@ -79,70 +98,74 @@ class Hint:
     def cancel(self, release: bool = False) -> None:
         self._cancelled = True
         self._released |= release
-        for rank in self._ranks:
-            rank.control.end_order(self.name, release)
+        for owner in self._owners:
+            owner.end_order(self.name, release)
         if self._fetch:
             self._fetch.stop(Reason.CANCELLED)
         if self._patience and not self._patience.expired():
             soon = asyncio.get_running_loop().time() + 10 * _RANK_GRACE
             self._patience.reschedule(min(soon, self._patience.when() or soon))
 
-    async def _fill_devices(self, timeout: float, priority: int) -> Progress:
+    async def _fill_devices(self, prompt: Prompt, timeout: float) -> Progress:
+        engine, engines = self._target.engines[0], self._node.engines
         if self._cancelled:
             return Progress(reason=Reason.CANCELLED)
-        self._ranks = list(self._target.engines[0].ranks.values())
-        self._parts = parts = [Progress() for _ in self._ranks]
-        for which, rank in enumerate(self._ranks):
-            report = partial(self._report, "device", parts, which)
-            rank.control.order(self.name, self._span, timeout, priority, report)
+        if not engines.takes_device_hints(engine):
+            return Progress(declined="the engine takes no hints into its own cache")
+        ranks = [rank.control for rank in engine.ranks.values()]
+        self._owners = ranks if engine.has_device_pool else [engines.schedulers[engine.name]]
+        self._parts = parts = [Progress() for _ in self._owners]
+        standby = asyncio.get_running_loop().call_later(_ENGINE_PATIENCE, self._start_host_fetch)
+
+        def report(which: int, part: Progress) -> None:
+            standby.cancel()
+            if parts is self._parts:
+                parts[which] = part
+                self._set_state("device", replace(_shortest(parts), reason=None))
+
+        for which, owner in enumerate(self._owners):
+            details = None if engine.has_device_pool else prompt
+            owner.order(
+                self.name, self._span, details, timeout, self._priority, partial(report, which)
+            )
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout + _RANK_GRACE) as self._patience:
-                await self._all_done()
+                while not all(part.reason for part in parts):
+                    await self._changed.wait()
+        standby.cancel()
         self._patience, self._parts = None, []
-        for rank, part in zip(self._ranks, parts, strict=True):
+        for owner, part in zip(self._owners, parts, strict=True):
             if not part.reason:
-                rank.control.end_order(self.name, release=False)
+                owner.end_order(self.name, release=False)
                 part.reason = Reason.CANCELLED if self._cancelled else Reason.TIMEOUT
+                self._start_host_fetch()
         return _shortest(parts) if parts else Progress(reason=Reason.MISS)
 
-    async def _fill_host(self, timeout: float, priority: int, watched: bool) -> Progress:
-        if self._cancelled:
+    def _start_host_fetch(self) -> None:
+        if not (self._fetch or self._cancelled):
+            namespaces, span = self._target.namespaces, self._span
+            self._fetch = JointFetch(
+                self._node, namespaces, span, self._priority, lambda _: self._notify()
+            )
+            self._fetch.start(self._deadline - time.monotonic())
+
+    async def _fill_host(self, watched: bool) -> Progress:
+        self._start_host_fetch()
+        if not (fetch := self._fetch):
             return Progress(reason=Reason.CANCELLED)
-        self._parts = parts = [Progress()]
-
-        def report(fetch: JointFetch) -> None:
-            part = Progress(fetch.num_blocks, 0, fetch.from_remote, fetch.reason)
-            self._report("host" if watched else None, parts, 0, part)
-
-        self._fetch = JointFetch(self._node, self._target.namespaces, self._span, priority, report)
-        try:
-            self._fetch.start(timeout)
-            await self._all_done()
-            chains = self._fetch.chains()
-            # The tier was cleared meanwhile. Pins would keep blocks that nobody can find.
-            if any(chain[0].table is None for chain in chains if chain):
-                return Progress(reason=Reason.CANCELLED)
-            if not self._released:
-                self._keep(chains)
-        finally:
-            self._fetch.release()
-        return parts[0]
-
-    async def _all_done(self) -> None:
-        while not all(part.reason for part in self._parts):
+        while not fetch.reason:
+            if watched:
+                self._set_state("host", Progress(fetch.num_blocks, 0, fetch.from_remote))
             await self._changed.wait()
+        chains = fetch.chains()
+        # The tier was cleared meanwhile. Pins would keep blocks that nobody can find.
+        if any(chain[0].table is None for chain in chains if chain):
+            return Progress(reason=Reason.CANCELLED)
+        if not self._released:
+            self._keep(chains)
+        return Progress(fetch.num_blocks, 0, fetch.from_remote, fetch.reason)
 
-    def _report(self, tier: str | None, parts: list[Progress], which: int, part: Progress) -> None:
-        if parts is not self._parts:
-            return
-        parts[which] = part
-        if tier:
-            least = _shortest(parts)
-            self._set_state(tier, Progress(least.num_blocks, least.from_device, least.from_remote))
-        else:
-            self._notify()
-
-    def _set_state(self, tier: str, part: Progress) -> None:
+    def _set_state(self, tier: str, part: Progress, detail: str = "") -> None:
         self.state = PrefetchResult(
             num_blocks=part.num_blocks,
             total_blocks=self.state.total_blocks,
@@ -152,6 +175,7 @@ class Hint:
             from_device=part.from_device,
             from_host=max(part.num_blocks - part.from_device - part.from_remote, 0),
             from_remote=part.from_remote,
+            detail=detail,
         )
         self._notify()
 
@@ -175,10 +199,16 @@ class Hints:
         self._finished: dict[str, tuple[Hint, float]] = {}
 
     def start(
-        self, name: str, target: Target, span: Span, to_device: bool, timeout: float, priority: int
+        self,
+        name: str,
+        target: Target,
+        span: Span,
+        for_device: Prompt | None,
+        timeout: float,
+        priority: int,
     ) -> Hint:
         node, name = self._node, name or secrets.token_hex(12)
-        if to_device and len(target.engines) != 1:
+        if for_device and len(target.engines) != 1:
             raise ConflictError(
                 f"a prefetch to the device needs one engine, but {len(target.engines)} match:"
                 " name the engine"
@@ -193,8 +223,7 @@ class Hints:
             return first
         node.check_backlog(max(len(self._running), len(node.prefetcher.running)))
         self._running[name] = hint
-        to_device = to_device and target.engines[0].has_device_pool
-        task = self.tasks.start(hint.run(to_device, timeout, priority))
+        task = self.tasks.start(hint.run(for_device, timeout, priority))
         task.add_done_callback(lambda _: self._remember(name))
         return hint
 

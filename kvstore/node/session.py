@@ -46,6 +46,8 @@ class Session:
         """Without a rank number, this is a scheduler that acts for the engine's ranks."""
         self._engine_name = check_name(name)
         if number is None:
+            if has_device_pool:
+                self._node.engines.schedulers[name] = self._control
             return
         if not namespaces:
             raise ValueError("a rank has a namespace")
@@ -184,6 +186,8 @@ class Session:
         self._node.host.watchers.discard(self._on_free)
         for lease_id in [*self._fetches, *self._reservations]:
             self.drop(lease_id)
+        if self._node.engines.schedulers.get(self._engine_name) is self._control:
+            del self._node.engines.schedulers[self._engine_name]
         if self._member:
             self._node.engines.detach(*self._member)
             self._node.forget_idle_namespaces()

@@ -54,7 +54,7 @@ def snapshot(node: Node) -> dict[str, Any]:
 
 
 def describe_engines(node: Node) -> list[dict[str, Any]]:
-    return [_describe_engine(engine) for _, engine in sorted(node.engines.by_name.items())]
+    return [_describe_engine(node, engine) for _, engine in sorted(node.engines.by_name.items())]
 
 
 def describe_pin(name: str, hold: Hold) -> dict[str, Any]:
@@ -66,14 +66,14 @@ def describe_pin(name: str, hold: Hold) -> dict[str, Any]:
     }
 
 
-def _describe_engine(engine: Engine) -> dict[str, Any]:
+def _describe_engine(node: Node, engine: Engine) -> dict[str, Any]:
     first = engine.namespaces[0]
     return {
         "name": engine.name,
         "model": first.model,
         "num_ranks": engine.num_ranks,
         "attached_ranks": len(engine.ranks),
-        "has_device_pool": engine.has_device_pool,
+        "has_device_pool": node.engines.takes_device_hints(engine),
         "block_size": first.recipe.block_size,
         "hash_algo": first.recipe.algo,
         "hash_seed": first.recipe.seed,

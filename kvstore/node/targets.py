@@ -1,15 +1,15 @@
 """Turns a caller's names and tokens into namespaces and stored keys."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvstore.errors import ConflictError, NotFoundError
-from kvstore.keys import Media, Recipe, Span, block_keys
+from kvstore.keys import Recipe, Span, block_keys
 from kvstore.namespace import Namespace
 from kvstore.node.engines import Engine
 from kvstore.node.node import Node
 from kvstore.node.redis_admin import list_described
+from kvstore.prompt import Prompt
 
 # Longer prompts are hashed on a thread, so that other callers are not held up.
 _INLINE_TOKENS = 16384
@@ -23,17 +23,6 @@ class Target:
     @property
     def recipe(self) -> Recipe:
         return self.namespaces[0].recipe
-
-
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: Sequence[int] = ()
-    keys: Sequence[bytes] = ()
-    salt: str = ""
-    salted: bool = False
-    # Name, path and revision, which may be empty.
-    lora: tuple[str, str, str] | None = None
-    media: Sequence[Media] = ()
 
 
 def engine_target(node: Node, name: str) -> Target:
@@ -74,7 +63,8 @@ async def find_namespace(node: Node, namespace_id: str) -> Namespace:
     return found[0]
 
 
-async def make_span(node: Node, target: Target, prompt: Prompt) -> Span:
+async def resolve(node: Node, target: Target, prompt: Prompt) -> tuple[Prompt, Span]:
+    """Check a caller's prompt. Returns it with its keys and revision filled in, and its span."""
     recipe = target.recipe
     if prompt.keys:
         if prompt.token_ids or prompt.salt or prompt.media:
@@ -89,23 +79,25 @@ async def make_span(node: Node, target: Target, prompt: Prompt) -> Span:
         node.check_request(len(prompt.token_ids) // recipe.block_size, bool(prompt.salt))
         if sum(length for _, _, length in prompt.media) > len(prompt.token_ids) + (1 << 20):
             raise ValueError("the media reach far past the prompt's end")
-    return await hash_prompt(recipe, prompt, adapter_revision(target, prompt))
+    return await hash_prompt(recipe, with_revision(target, prompt))
 
 
-def adapter_revision(target: Target, prompt: Prompt) -> str:
+def with_revision(target: Target, prompt: Prompt) -> Prompt:
     if not prompt.lora:
-        return ""
+        return prompt
     name, path, revision = prompt.lora
     for engine in target.engines:
         revision = revision or engine.adapters.get((name, path), "")
     if not revision:
         raise NotFoundError(f"no engine here has used adapter {name!r} yet: give its revision")
-    return revision
+    return replace(prompt, lora=(name, path, revision))
 
 
-async def hash_prompt(recipe: Recipe, prompt: Prompt, revision: str) -> Span:
-    def run() -> Span:
-        keys = prompt.keys or block_keys(
+async def hash_prompt(recipe: Recipe, prompt: Prompt) -> tuple[Prompt, Span]:
+    def run() -> tuple[Prompt, Span]:
+        if prompt.keys:
+            return prompt, prompt.span()
+        keys = block_keys(
             prompt.token_ids,
             recipe.block_size,
             recipe.algo,
@@ -114,7 +106,7 @@ async def hash_prompt(recipe: Recipe, prompt: Prompt, revision: str) -> Span:
             prompt.lora,
             prompt.media,
         )
-        span = Span(list(keys), None, prompt.salted if prompt.keys else bool(prompt.salt))
-        return span.for_adapter(revision) if revision else span
+        hashed = replace(prompt, keys=keys, salted=bool(prompt.salt))
+        return hashed, hashed.span()
 
     return await asyncio.to_thread(run) if len(prompt.token_ids) > _INLINE_TOKENS else run()

@@ -7,8 +7,14 @@ from kvstore.mode import Mode
 from kvstore.node import admin, doctor
 from kvstore.node.explain import explain
 from kvstore.node.node import Node
-from kvstore.rpc.convert import MODE_FROM_WIRE, MODE_TO_WIRE, REASON_TO_WIRE, TIER_FROM_WIRE
-from kvstore.rpc.routes import read_chain, read_prompt, read_target, read_timeout
+from kvstore.rpc.convert import (
+    MODE_FROM_WIRE,
+    MODE_TO_WIRE,
+    REASON_TO_WIRE,
+    TIER_FROM_WIRE,
+    prompt_from_wire,
+)
+from kvstore.rpc.routes import read_chain, read_target, read_timeout
 from kvstore.v1 import admin_pb2 as pb
 
 
@@ -55,7 +61,8 @@ class AdminRoutes:
 
     async def Explain(self, request: pb.ExplainRequest, _: Any) -> pb.ExplainResponse:
         target = await read_target(self._node, request)
-        return pb.ExplainResponse(**await explain(self._node, target, read_prompt(request)))
+        prompt = prompt_from_wire(request.prompt)
+        return pb.ExplainResponse(**await explain(self._node, target, prompt))
 
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Any) -> pb.DiagnoseResponse:
         node = self._node

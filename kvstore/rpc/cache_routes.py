@@ -5,8 +5,9 @@ from typing import Any
 from kvstore.node.hints import Hints
 from kvstore.node.node import Node
 from kvstore.node.status import describe_engines, snapshot
-from kvstore.rpc.convert import MODE_TO_WIRE, state_to_wire
-from kvstore.rpc.routes import read_chain, read_timeout
+from kvstore.node.targets import resolve
+from kvstore.rpc.convert import MODE_TO_WIRE, prompt_from_wire, state_to_wire
+from kvstore.rpc.routes import read_chain, read_target, read_timeout
 from kvstore.text import check_name
 from kvstore.v1 import cache_pb2 as pb
 from kvstore.v1 import types_pb2
@@ -34,9 +35,10 @@ class CacheRoutes:
             raise ValueError("a prefetch goes to the device or to the host tier")
         timeout = read_timeout(request, self._node.config.prefetch_timeout)
         name = request.id and check_name(request.id)
-        target, span = await read_chain(self._node, request)
-        to_device = request.tier == types_pb2.TIER_DEVICE
-        hint = self._hints.start(name, target, span, to_device, timeout, request.priority)
+        target = await read_target(self._node, request)
+        prompt, span = await resolve(self._node, target, prompt_from_wire(request.prompt))
+        for_device = prompt if request.tier == types_pb2.TIER_DEVICE else None
+        hint = self._hints.start(name, target, span, for_device, timeout, request.priority)
         state = await hint.result() if request.wait else hint.state
         return pb.PrefetchResponse(state=state_to_wire(hint.name, state), timeout_seconds=timeout)
 

@@ -6,7 +6,9 @@ import grpc
 from google.protobuf.message import Message
 
 from kvstore import errors
+from kvstore.keys import BlockKeys, Recipe
 from kvstore.mode import Mode
+from kvstore.prompt import Prompt
 from kvstore.results import PrefetchResult
 from kvstore.v1 import cache_pb2, types_pb2
 from kvstore_workers.reason import Reason
@@ -64,6 +66,35 @@ def error_from_rpc(error: Any, address: str) -> Exception:
         cause = details.rpartition(": ")[2]
         details = f"cannot reach a service at {address} ({cause}): is `kvstore serve` running?"
     return kind(details)
+
+
+def prompt_to_wire(prompt: Prompt) -> types_pb2.Prompt:
+    return types_pb2.Prompt(
+        token_ids=prompt.token_ids,
+        keys=prompt.keys,
+        salt=prompt.salt,
+        salted=prompt.salted,
+        lora=prompt.lora and dict(zip(("name", "path", "revision"), prompt.lora, strict=True)),
+        media=[{"id": name, "offset": at, "length": length} for name, at, length in prompt.media],
+    )
+
+
+def prompt_from_wire(prompt: types_pb2.Prompt) -> Prompt:
+    keys, lora, recipe = prompt.keys[:], prompt.lora, prompt.recipe
+    return Prompt(
+        token_ids=prompt.token_ids,
+        keys=(
+            BlockKeys(
+                keys, Recipe(recipe.block_size, recipe.algo, recipe.seed), prompt.salted, None
+            )
+            if prompt.HasField("recipe")
+            else keys
+        ),
+        salt=prompt.salt,
+        salted=prompt.salted,
+        lora=(lora.name, lora.path, lora.revision) if prompt.HasField("lora") else None,
+        media=[(item.id, item.offset, item.length) for item in prompt.media],
+    )
 
 
 def state_to_wire(name: str, state: PrefetchResult) -> cache_pb2.PrefetchState:

@@ -7,7 +7,8 @@ from google.protobuf.message import Message
 from kvstore.errors import ConflictError
 from kvstore.version import __version__
 
-# Raise PROTOCOL when the session changes, and OLDEST_PROTOCOL when the old way stops working.
+# Raise PROTOCOL for a change that an older side cannot just ignore, and OLDEST_PROTOCOL when the
+# old way stops working.
 PROTOCOL = 1
 OLDEST_PROTOCOL = 1
 

@@ -1,6 +1,7 @@
 """An engine's session with one boot of the service, in plain values."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 from kvstore.keys import Span
 from kvstore.mode import Mode
 from kvstore.namespace import Namespace
+from kvstore.prompt import Prompt
 from kvstore.results import PrefetchResult
 from kvstore.rpc import framing
 from kvstore.rpc.channel import Channel
-from kvstore.rpc.convert import MODE_FROM_WIRE, REASON_TO_WIRE, reason_from_wire
+from kvstore.rpc.convert import MODE_FROM_WIRE, REASON_TO_WIRE, prompt_from_wire, reason_from_wire
 from kvstore.v1 import session_pb2 as pb
 from kvstore.v1 import types_pb2
 from kvstore.version import __version__
@@ -37,12 +39,30 @@ class Shard:
     namespace_id: str
 
 
+@dataclass(frozen=True)
+class Order:
+    """A router's hint, which the service passes on to whoever owns the device's blocks."""
+
+    id: str
+    span: Span
+    # Filled in only for a scheduler.
+    prompt: Prompt
+    # In time.monotonic().
+    deadline: float
+    priority: int
+    pin_seconds: float
+
+
 class Listener:
     """Hears what the service says unasked, on the link's thread. By default it does nothing."""
 
-    def on_order(
-        self, link: "Link", order_id: str, span: Span, timeout: float, priority: int, pin: float
-    ) -> None:
+    def on_attach(self) -> None:
+        """A service has accepted us. It knows nothing that an earlier one was told."""
+
+    def on_close(self) -> None:
+        pass
+
+    def on_order(self, link: "Link", order: Order) -> None:
         pass
 
     def on_end_order(self, order_id: str, release: bool) -> None:
@@ -149,6 +169,7 @@ class Link:
             raise
         finally:
             os.close(channel.arena_descriptor)
+        listener.on_attach()
 
     @property
     def closed(self) -> bool:
@@ -255,6 +276,7 @@ class Link:
             from_device=state.from_device,
             from_remote=state.from_remote,
             reason=REASON_TO_WIRE[state.reason],
+            declined=state.detail,
         )
         self._channel.send(0, order_progress=progress)
 
@@ -294,6 +316,7 @@ class Link:
     def _on_close(self) -> None:
         # The old arena now lives only as long as the leases on it.
         self.arena = None
+        self._listener.on_close()
 
     def _on_notice(self, kind: str, body: Any) -> None:
         if kind == "settings":
@@ -304,9 +327,12 @@ class Link:
             self._listener.on_evicted(list(body.keys))
         elif kind == "order":
             span = Span(list(body.keys), None, body.salted)
-            self._listener.on_order(
-                self, body.order_id, span, body.timeout_seconds, body.priority, body.pin_seconds
+            prompt, deadline = (
+                prompt_from_wire(body.prompt),
+                time.monotonic() + body.timeout_seconds,
             )
+            order = Order(body.order_id, span, prompt, deadline, body.priority, body.pin_seconds)
+            self._listener.on_order(self, order)
         elif kind == "end_order":
             self._listener.on_end_order(body.order_id, body.release)
         elif kind == "clear_pool":

@@ -7,12 +7,12 @@ import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from kvstore.keys import BlockKeys, Recipe, Span
+from kvstore.keys import Span
 from kvstore.namespace import Namespace
 from kvstore.node import targets
 from kvstore.node.node import Node
 from kvstore.rpc.access import Access, Right
-from kvstore.rpc.convert import EXPECTED_ERRORS, STATUS_OF_ERROR, kind_of
+from kvstore.rpc.convert import EXPECTED_ERRORS, STATUS_OF_ERROR, kind_of, prompt_from_wire
 from kvstore.text import check_timeout
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
@@ -69,25 +69,10 @@ async def read_target(node: Node, request: Any) -> targets.Target:
     raise ValueError("the request has no target: name an engine, a model or a namespace")
 
 
-def read_prompt(request: Any) -> targets.Prompt:
-    prompt, lora = request.prompt, request.prompt.lora
-    keys = prompt.keys[:]
-    if prompt.HasField("recipe"):
-        recipe = Recipe(prompt.recipe.block_size, prompt.recipe.algo, prompt.recipe.seed)
-        keys = BlockKeys(keys, recipe, prompt.salted, None)
-    return targets.Prompt(
-        token_ids=prompt.token_ids,
-        keys=keys,
-        salt=prompt.salt,
-        salted=prompt.salted,
-        lora=(lora.name, lora.path, lora.revision) if prompt.HasField("lora") else None,
-        media=[(item.id, item.offset, item.length) for item in prompt.media],
-    )
-
-
 async def read_chain(node: Node, request: Any) -> tuple[targets.Target, Span]:
     target = await read_target(node, request)
-    return target, await targets.make_span(node, target, read_prompt(request))
+    _, span = await targets.resolve(node, target, prompt_from_wire(request.prompt))
+    return target, span
 
 
 def read_timeout(request: Any, default: float) -> float:

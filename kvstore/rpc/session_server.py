@@ -17,12 +17,14 @@ from kvstore.node.joint_fetch import JointFetch
 from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
 from kvstore.node.session import Session
+from kvstore.prompt import Prompt
 from kvstore.rpc import framing
 from kvstore.rpc.convert import (
     EXPECTED_ERRORS,
     MODE_TO_WIRE,
     REASON_TO_WIRE,
     kind_of,
+    prompt_to_wire,
     reason_from_wire,
 )
 from kvstore.v1 import session_pb2 as pb
@@ -80,6 +82,7 @@ class SessionProtocol(asyncio.Protocol):
         self,
         order_id: str,
         span: Span,
+        prompt: Prompt | None,
         timeout: float,
         priority: int,
         on_progress: Callable[[Progress], None],
@@ -95,6 +98,7 @@ class SessionProtocol(asyncio.Protocol):
             timeout_seconds=timeout,
             priority=priority,
             pin_seconds=self._node.config.hint_ttl,
+            prompt=prompt_to_wire(prompt) if prompt else None,
         )
         self._send(0, order=order)
 
@@ -205,7 +209,8 @@ class SessionProtocol(asyncio.Protocol):
         reason = reason_from_wire(report.reason)
         find = self._orders.pop if reason else self._orders.get
         if on_progress := find(report.order_id, None):
-            on_progress(Progress(report.num_blocks, report.from_device, report.from_remote, reason))
+            counts = report.num_blocks, report.from_device, report.from_remote
+            on_progress(Progress(*counts, reason, report.declined))
 
     def _on_track(self, request_id: int, track: pb.Track) -> None:
         positions = self._session.track(self._namespaces(track.shards), track.keys, track.label)

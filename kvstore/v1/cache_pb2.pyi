@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PrefetchState(_message.Message):
-    __slots__ = ("id", "reason", "tier", "num_blocks", "total_blocks", "block_size", "from_device", "from_host", "from_remote")
+    __slots__ = ("id", "reason", "tier", "num_blocks", "total_blocks", "block_size", "from_device", "from_host", "from_remote", "detail")
     ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     TIER_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class PrefetchState(_message.Message):
     FROM_DEVICE_FIELD_NUMBER: _ClassVar[int]
     FROM_HOST_FIELD_NUMBER: _ClassVar[int]
     FROM_REMOTE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
     id: str
     reason: _types_pb2.Reason
     tier: _types_pb2.Tier
@@ -27,7 +28,8 @@ class PrefetchState(_message.Message):
     from_device: int
     from_host: int
     from_remote: int
-    def __init__(self, id: _Optional[str] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ..., tier: _Optional[_Union[_types_pb2.Tier, str]] = ..., num_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., from_device: _Optional[int] = ..., from_host: _Optional[int] = ..., from_remote: _Optional[int] = ...) -> None: ...
+    detail: str
+    def __init__(self, id: _Optional[str] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ..., tier: _Optional[_Union[_types_pb2.Tier, str]] = ..., num_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., from_device: _Optional[int] = ..., from_host: _Optional[int] = ..., from_remote: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ("target", "prompt", "timeout_seconds")

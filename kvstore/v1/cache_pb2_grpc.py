@@ -85,7 +85,8 @@ class CacheServiceServicer(object):
 
     def Prefetch(self, request, context):
         """Starts moving blocks up. They stay pinned until they are used, released or
-        too old, and give way to running requests.
+        too old, and give way to running requests. In vLLM's own cache they are not
+        pinned, only the most recently used.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -247,34 +247,38 @@ class Agreed(_message.Message):
     def __init__(self, num_blocks: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("order_id", "keys", "salted", "timeout_seconds", "priority", "pin_seconds")
+    __slots__ = ("order_id", "keys", "salted", "timeout_seconds", "priority", "pin_seconds", "prompt")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SALTED_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     PIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
     order_id: str
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     salted: bool
     timeout_seconds: float
     priority: int
     pin_seconds: float
-    def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ...) -> None: ...
+    prompt: _types_pb2.Prompt
+    def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ...) -> None: ...
 
 class OrderProgress(_message.Message):
-    __slots__ = ("order_id", "num_blocks", "from_device", "from_remote", "reason")
+    __slots__ = ("order_id", "num_blocks", "from_device", "from_remote", "reason", "declined")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FROM_DEVICE_FIELD_NUMBER: _ClassVar[int]
     FROM_REMOTE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_FIELD_NUMBER: _ClassVar[int]
     order_id: str
     num_blocks: int
     from_device: int
     from_remote: int
     reason: _types_pb2.Reason
-    def __init__(self, order_id: _Optional[str] = ..., num_blocks: _Optional[int] = ..., from_device: _Optional[int] = ..., from_remote: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ...) -> None: ...
+    declined: str
+    def __init__(self, order_id: _Optional[str] = ..., num_blocks: _Optional[int] = ..., from_device: _Optional[int] = ..., from_remote: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ..., declined: _Optional[str] = ...) -> None: ...
 
 class EndOrder(_message.Message):
     __slots__ = ("order_id", "release")

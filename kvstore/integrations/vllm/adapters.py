@@ -1,6 +1,7 @@
 """The revisions of LoRA adapters, read off their files away from the scheduler's thread."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -13,13 +14,32 @@ _MAX_ADAPTERS = 1 << 16
 
 
 class Adapters:
-    def __init__(self) -> None:
+    """`announce` is given the name, path and revision of each adapter that can be cached."""
+
+    def __init__(self, announce: Callable[[tuple[str, str, str]], None]) -> None:
+        self._announce = announce
         self._thread = ThreadPoolExecutor(1, "kvstore-adapters")
         self._first_seen: dict[tuple[int, str, str], str | None] = {}
+        # vLLM's latest request to load each name and path.
+        self._loaded: dict[tuple[str, str], Any] = {}
 
     def revision(self, lora: Any) -> Future[str | None]:
         """None if we cannot tell which weights vLLM has loaded, so that nothing is cached."""
         return self._thread.submit(self._read, lora.lora_int_id, lora.lora_name, lora.lora_path)
+
+    def note(self, lora: Any) -> Future[str | None]:
+        """vLLM has loaded this adapter, or has a request for it. Returns its `revision`."""
+        if len(self._loaded) < _MAX_ADAPTERS:
+            self._loaded[lora.lora_name, lora.lora_path] = lora
+        return self.revision(lora)
+
+    def loaded(self, name: str, path: str) -> Any:
+        return self._loaded.get((name, path))
+
+    def announce_again(self) -> None:
+        for (name, path), lora in list(self._loaded.items()):
+            if revision := self._first_seen.get((lora.lora_int_id, name, path)):
+                self._announce((name, path, revision))
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -40,4 +60,6 @@ class Adapters:
             # vLLM may hold the old weights or the new, until it is loaded under another id.
             self._first_seen[adapter] = None
             log.warning("adapter %r changed on disk, and is not cached until it is reloaded", name)
-        return self._first_seen[adapter]
+        if vouched := self._first_seen[adapter]:
+            self._announce((name, path, vouched))
+        return vouched

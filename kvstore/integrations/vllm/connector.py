@@ -34,6 +34,11 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         """A save that is dropped is only a later miss."""
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """From 0.35 on, vLLM then hears of a finished load without waiting for another step."""
+        return True
+
     def shutdown(self) -> None:
         self._half.close()
 
@@ -43,7 +48,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.register(kv_caches)
 
     def unregister_kv_caches(self) -> None:
-        self._worker.finish_saves()
+        self._worker.finish_copies()
 
     def get_handshake_metadata(self) -> Handshake:
         return self._worker.handshake()
@@ -115,12 +120,11 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_block_frees(self) -> bool:
         """vLLM is out of blocks, and asks whether to wait for ours or to preempt."""
-        return self._scheduler.saves.make_way()
+        return self._scheduler.make_way()
 
     def has_pending_push_work(self) -> bool:
-        """Saves, receipts and events travel only with a step, so the engine steps for them."""
-        events = self._scheduler.events
-        return self._scheduler.saves.pending or bool(events and events.pending)
+        """Saves, hints and events travel only with a step, so the engine steps for them."""
+        return self._scheduler.needs_a_step()
 
     def reset_cache(self) -> bool:
         self._scheduler.reset()

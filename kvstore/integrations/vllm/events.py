@@ -15,7 +15,7 @@ from kvstore.integrations.vllm.shapes import Shape
 from kvstore.integrations.vllm.shards import Shards
 from kvstore.keys import Span
 from kvstore.reach import Reach
-from kvstore.rpc.link import Link, Listener
+from kvstore.rpc.link import Link
 
 # The groups have the same keys, so a block is known by its group's number and then its key.
 _LABEL_BYTES = 2
@@ -35,7 +35,7 @@ class _Chain:
         return self.group.to_bytes(_LABEL_BYTES)
 
 
-class Events(Listener):
+class Events:
     """A block is announced only once the service has said that it holds it."""
 
     shards: Shards
@@ -59,7 +59,9 @@ class Events(Listener):
 
     @property
     def pending(self) -> bool:
-        return bool(self._heard or (self._asked and self._attachment.link))
+        link = self._attachment.last_link
+        lost = self._announced and (self._void or not link or link.closed or link is not self._link)
+        return bool(self._heard or lost or (self._asked and self._attachment.link))
 
     def saved(self, request: Any, group: int, first: int, span: Span) -> None:
         if link := self._attachment.link:

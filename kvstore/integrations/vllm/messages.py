@@ -49,6 +49,8 @@ class Step(KVConnectorMetadata):
     # Set once the cache has been reset.
     private: str | None
     loads: list[LoadOrder]
+    # These are for requests that vLLM does not know, so they are reported in `Receipts`.
+    hint_loads: list[LoadOrder]
     # Their blocks are final once this step has run.
     saves: list[SaveOrder]
     # The receipts of saves that are in the engine's way.
@@ -57,10 +59,13 @@ class Step(KVConnectorMetadata):
 
 @dataclass
 class Receipts(KVConnectorWorkerMetadata):
+    """Each rank gives one for each save, and says of each hint's load whether it is sound."""
+
     numbers: list[int]
+    hint_loads: list[tuple[str, bool]]
 
     def aggregate(self, other: "Receipts") -> "Receipts":
-        return Receipts(self.numbers + other.numbers)
+        return Receipts(self.numbers + other.numbers, self.hint_loads + other.hint_loads)
 
 
 def namespace_of(fields: dict[str, str], private: str | None) -> Namespace:

@@ -4,7 +4,7 @@ A step zeroes and copies into its new blocks before any hook of a connector runs
 is being saved must not be handed out at all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,19 +20,26 @@ class Pin:
 
 
 class Pins:
-    def __init__(self, pool: Any) -> None:
-        self._pool = pool
+    def __init__(self, pool: Any, on_reset: Callable[[], None]) -> None:
+        self._pool, self._on_reset = pool, on_reset
         self._pins: set[Pin] = set()
         # vLLM refuses a reset while any block is in use, and does not ask a connector first.
         self._reset_pool, pool.reset_prefix_cache = pool.reset_prefix_cache, self._reset
 
     def hold(self, blocks: Sequence[Any]) -> Pin:
         self._pool.touch(blocks)
+        return self.adopt(blocks)
+
+    def adopt(self, blocks: Sequence[Any]) -> Pin:
+        """Count references that were taken some other way as ours, until `forget`."""
         self._pins.add(pin := Pin(blocks))
         return pin
 
-    def release(self, pin: Pin) -> None:
+    def forget(self, pin: Pin) -> None:
         self._pins.remove(pin)
+
+    def release(self, pin: Pin) -> None:
+        self.forget(pin)
         self._pool.free_blocks(reversed(pin.blocks))
 
     def _reset(self) -> bool:
@@ -40,6 +47,9 @@ class Pins:
         blocks = [block for pin in self._pins for block in pin.blocks]
         self._pool.free_blocks(blocks)
         try:
-            return bool(self._reset_pool())
+            emptied = bool(self._reset_pool())
         finally:
             self._pool.touch(blocks)
+        if emptied:
+            self._on_reset()
+        return emptied

@@ -49,8 +49,10 @@ class Saving:
 
 
 class Saves:
-    def __init__(self, manager: Any, shapes: list[Shape], key_size: int, speculates: bool) -> None:
-        self._manager, self._pins = manager, Pins(manager.block_pool)
+    def __init__(
+        self, manager: Any, pins: Pins, shapes: list[Shape], key_size: int, speculates: bool
+    ) -> None:
+        self._manager, self._pins = manager, pins
         self._sizes, self._key_size = [shape.block_size for shape in shapes], key_size
         self._attention = [group for group, shape in enumerate(shapes) if not shape.recurrent]
         self._recurrent = [group for group, shape in enumerate(shapes) if shape.recurrent]

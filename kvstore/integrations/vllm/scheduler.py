@@ -12,18 +12,25 @@ from typing import Any
 
 from kvstore.address import Address
 from kvstore.engine.attachment import Attachment
+from kvstore.engine.device_hints import DeviceHints
 from kvstore.errors import ConfigError
 from kvstore.integrations.vllm.adapters import Adapters
+from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
 from kvstore.integrations.vllm.fetches import Fetches, Wanted
+from kvstore.integrations.vllm.hint_blocks import HintBlocks
 from kvstore.integrations.vllm.messages import Handshake, LoadOrder, Step
-from kvstore.integrations.vllm.pace import Pace
+from kvstore.integrations.vllm.notices import Notices
+from kvstore.integrations.vllm.pace import LEAST_WAIT, Pace
+from kvstore.integrations.vllm.pins import Pins
+from kvstore.integrations.vllm.prefix_cache import PrefixCache
 from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
 from kvstore.integrations.vllm.shapes import Shape
 from kvstore.integrations.vllm.shards import Shards
 from kvstore.keys import Span
 from kvstore.rpc.link import Identity
+from kvstore_workers.timers import Timers
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +49,8 @@ class _Tracked:
     arrived: float = field(default_factory=time.monotonic)
     # The leading keys that vLLM has on the device.
     local: int = 0
+    # When its blocks were first ready to be loaded.
+    ready_at: float | None = None
     load_failed: bool = False
     running: bool = False
     # Its KV is from before a reset.
@@ -59,21 +68,26 @@ class SchedulerHalf:
         self._pace = Pace(
             settings.prefetch_timeout, "prefetch_timeout" in settings.model_fields_set
         )
-        self._adapters = Adapters()
+        self._adapters = Adapters(self._announce_adapter)
         self._lock = threading.Condition()
         self._attachment: Attachment | None = None
         self._private: str | None = None
         self._requests: dict[str, _Tracked] = {}
-        self._loading: dict[str, Wanted] = {}
+        # Each with its request, and the keys that are being copied.
+        self._loading: dict[str, tuple[Wanted, Any, range]] = {}
         self._loads: list[LoadOrder] = []
         # Whether vLLM has been answered about a request, and found no room for it.
         self._turned_away = False
+        self._short_of_blocks = False
         self.events: Events | None = None
 
     def bind(self, manager: Any) -> None:
-        self._manager = manager
+        self._manager, self._loop = manager, EngineLoop()
+        self._loop.watch_adapters(self._adapters.note)
+        pins = Pins(manager.block_pool, self._on_cache_emptied)
+        self._hint_blocks = HintBlocks(manager, pins, self._settings.device_hint_share)
         speculates = self._vllm_config.speculative_config is not None
-        self.saves = Saves(manager, self._shapes, self._size, speculates)
+        self.saves = Saves(manager, pins, self._shapes, self._size, speculates)
 
     def attach(self, ranks: list[Handshake]) -> None:
         if self._attachment:  # vLLM shakes hands again after each sleep.
@@ -83,16 +97,25 @@ class SchedulerHalf:
                 f"kvstore needs all ranks on one machine, but one is on {min(machines)}"
             )
         self._ranks = sorted(ranks, key=lambda rank: rank.rank)
-        identity, address = Identity(ranks[0].engine, len(ranks)), Address.parse(ranks[0].service)
+        takes_hints = self._loads_on and self._manager.enable_caching and self._loop.is_known
+        takes_hints &= self._settings.enable_prefix_caching
+        identity = Identity(ranks[0].engine, len(ranks), has_device_pool=takes_hints)
+        address = Address.parse(ranks[0].service)
         self._attachment = attachment = Attachment(self._settings, identity, address, self._lock)
         events = self._vllm_config.kv_events_config
         if events and events.enable_kv_cache_events:
             lookahead = self._vllm_config.num_hash_lookahead_tokens
             kinds = self._manager.kv_cache_event_metadata
-            attachment.listener = self.events = Events(attachment, self._shapes, kinds, lookahead)
-        attachment.start()
+            self.events = Events(attachment, self._shapes, kinds, lookahead)
+        self._timers = timers = Timers("kvstore-hints")
+        self._cache = PrefixCache(
+            self._hint_blocks, self._loop, self._adapters, self.events, self._lock, timers, self
+        )
+        self._hints = DeviceHints(self._cache, self._lock, timers, attachment.counts)
+        attachment.listener = Notices(self._hints, self.events, self._adapters, self._loop)
         self._fetches = Fetches(attachment, self._pace, self._settings.max_promised)
         self._use_namespaces()
+        attachment.start()
 
     def arrive(self, request: Any) -> None:
         tracked = self._track(request)
@@ -109,12 +132,15 @@ class SchedulerHalf:
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         request_id, self._turned_away = request.request_id, False
+        self._hint_blocks.mark_used(blocks.blocks)
+        self._hints.mark_used(request.block_hashes)
         if not external_tokens:
             self._fetches.drop(request_id)
             return
         local = self._requests[request_id].local
         keys = range(local, local - -external_tokens // self._size)
-        wanted = self._loading[request_id] = self._fetches.detach(request_id)
+        wanted = self._fetches.detach(request_id)
+        self._loading[request_id] = wanted, request, keys
         assert wanted.lease
         copies = self._shards.copies(wanted.lease, wanted.start, keys, blocks.blocks)
         self._loads.append(LoadOrder(request_id, wanted.lease.boot_id, copies))
@@ -122,8 +148,32 @@ class SchedulerHalf:
             self.events.loaded(request, wanted.start, wanted.span.cut(0, wanted.hit))
 
     def tokens_from_remote(self, request: Any) -> int:
-        wanted = self._loading.get(request.request_id)
-        return wanted.from_remote * self._size if wanted else 0
+        loading = self._loading.get(request.request_id)
+        return loading[0].from_remote * self._size if loading else 0
+
+    def make_way(self) -> bool:
+        """vLLM is out of blocks. True if some that we hold will soon be free."""
+        self._short_of_blocks = True
+        return self.saves.make_way() or self._cache.has_loans
+
+    def needs_a_step(self) -> bool:
+        has_events = self.events and self.events.pending and not self._loop.is_resting
+        return self._cache.needs_a_step() or self.saves.pending or bool(has_events)
+
+    def is_loading(self, position: int, key: bytes) -> bool:
+        return any(
+            position in keys and request.block_hashes[position] == key
+            for _, request, keys in self._loading.values()
+        )
+
+    def blocks_to_spare(self) -> int:
+        """What the admitted requests are about to need, or all if one found no room."""
+        if self._short_of_blocks:
+            return len(self._manager.block_pool.blocks)
+        admitted = [each.request for each in self._requests.values() if each.running]
+        admitted += [request for _, request, _ in self._loading.values()]
+        left = [max(each.num_tokens - each.num_computed_tokens, 0) for each in admitted]
+        return sum(tokens // shape.block_size + 1 for tokens in left for shape in self._shapes)
 
     def plan_step(self, output: Any) -> Step:
         now, saves = time.monotonic(), self.saves
@@ -141,16 +191,17 @@ class SchedulerHalf:
                 self._time_prefill(tracked)
         if self._turned_away:
             self._turned_away = False
-            saves.make_way()
+            self.make_way()
         saves.advance(output)
         self._fetches.end_step()
         loads, self._loads = self._loads, []
-        return Step(now, self._private, loads, saves.take_orders(), saves.overdue())
+        hint_loads, self._short_of_blocks = self._cache.plan_step(), False
+        return Step(now, self._private, loads, hint_loads, saves.take_orders(), saves.overdue())
 
     def hear(self, output: Any) -> None:
         for request_id in output.finished_recving or ():
-            if wanted := self._loading.pop(request_id, None):
-                self._fetches.release(wanted)
+            if loading := self._loading.pop(request_id, None):
+                self._fetches.release(loading[0])
         for request_id in output.failed_recving:
             # If vLLM is set to recompute, it asks about the request again.
             if tracked := self._requests.get(request_id):
@@ -159,6 +210,8 @@ class SchedulerHalf:
         for receipt in receipts.numbers if receipts else ():
             if (saved := self.saves.hear(receipt, len(self._ranks))) and self.events:
                 self.events.saved(saved.request, saved.order.group, saved.first, saved.order.span)
+        for name, sound in receipts.hint_loads if receipts else ():
+            self._cache.hear(name, sound)
 
     def finish(self, request: Any) -> None:
         self._fetches.drop(request.request_id)
@@ -172,6 +225,7 @@ class SchedulerHalf:
         fixed = self._settings.fixed_weights
         # Whatever the weights, a sleep may discard the device's blocks before the next step.
         self.saves.forget(runs_too=not fixed)
+        self._cache.reset()
         if fixed:
             return
         log.warning("after this reset the engine shares no blocks: set fixed_weights to keep them")
@@ -183,9 +237,10 @@ class SchedulerHalf:
         self._use_namespaces()
 
     def close(self) -> None:
-        self._adapters.close()
         if self._attachment:
             self._attachment.close()
+            self._timers.close()
+        self._adapters.close()
 
     def _match(self, tracked: _Tracked, computed_tokens: int) -> int | None:
         request = tracked.request
@@ -201,18 +256,40 @@ class SchedulerHalf:
         if wanted.start + len(wanted.span) <= local:
             return 0
         ready = self._fetches.ready(wanted)
-        return None if ready is None else max(wanted.start + ready - local, 0) * self._size
+        if ready is None:
+            return None
+        keys = max(wanted.start + ready - local, 0)
+        return None if keys and self._joins_a_hint(tracked) else keys * self._size
+
+    def _joins_a_hint(self, tracked: _Tracked) -> bool:
+        """It waits for a hint's copy of its next blocks, and then hits vLLM's own cache."""
+        now = time.monotonic()
+        tracked.ready_at = tracked.ready_at or now
+        # A hint that shares the request's reads hears of them at about the same time.
+        patient = now - tracked.ready_at < LEAST_WAIT
+        next_key = tracked.request.block_hashes[tracked.local]
+        return self._cache.will_bring(tracked.local, next_key, patient)
+
+    def _on_cache_emptied(self) -> None:
+        self._hint_blocks.forget()
+        self._cache.reset()
+
+    def _announce_adapter(self, adapter: tuple[str, str, str]) -> None:
+        with self._lock:
+            if self._attachment:
+                self._attachment.adapters.add(adapter)
 
     def _use_namespaces(self) -> None:
         self._shards = Shards(self._ranks, self._private)
         self._fetches.use(self._shards)
+        self._cache.shards = self._shards
         if self.events:
             self.events.shards = self._shards
 
     def _track(self, request: Any) -> _Tracked:
         tracked = self._requests.get(request.request_id)
         if tracked is None or tracked.request is not request:
-            revision = request.lora_request and self._adapters.revision(request.lora_request)
+            revision = request.lora_request and self._adapters.note(request.lora_request)
             tracked = self._requests[request.request_id] = _Tracked(request, revision)
         return tracked
 
@@ -241,10 +318,6 @@ class SchedulerHalf:
             return span
         if self._awaits_adapter(tracked) or (revision := tracked.revision.result()) is None:
             return None
-        assert self._attachment
-        with self._lock:
-            lora = request.lora_request
-            self._attachment.adapters.add((lora.lora_name, lora.lora_path, revision))
         return span.for_adapter(revision)
 
     def _time_prefill(self, tracked: _Tracked) -> None:

@@ -16,9 +16,13 @@ class Shards:
         for rank in ranks:
             for group, fields in rank.namespace_fields.items():
                 self._owners.setdefault(namespace_of(fields, private), (rank.rank, group))
+        self.num_ranks = len(ranks)
         self.key_size = next(iter(self._owners)).recipe.block_size
         # A hit starts and ends at a multiple of this many keys.
         self.unit = math.lcm(*(each.reach.stride for each in self._owners))
+        self._reaches = {group: each.reach for each, (_, group) in self._owners.items()}.values()
+        # Then a hit cannot be cut short: it has only the window or the state at its end.
+        self.has_windows = any(reach.window for reach in self._reaches)
 
     def of(self, group: int | None = None) -> list[Shard]:
         return [
@@ -30,6 +34,19 @@ class Shards:
     def bytes_of(self, keys: int) -> int:
         """What a hit of so many keys pins."""
         return sum(len(each.reach.needed(keys)) * each.block_bytes for each in self._owners)
+
+    def blocks_between(self, start: int, stop: int) -> int:
+        """How many of vLLM's blocks take a hit from `start` keys to `stop`."""
+        needed = ((reach.needed(stop), start // reach.stride) for reach in self._reaches)
+        return sum(len(range(max(blocks.start, had), blocks.stop)) for blocks, had in needed)
+
+    def fit(self, start: int, stop: int, blocks: int) -> int:
+        """How far towards `stop` so many of vLLM's blocks take a hit of `start` keys."""
+        if self.blocks_between(start, stop) <= blocks:
+            return stop
+        if self.has_windows:
+            return start
+        return start + blocks // self.blocks_between(0, self.unit) * self.unit
 
     def copies(
         self, lease: HostLease, start: int, keys: range, tables: Sequence[Sequence[Any]]

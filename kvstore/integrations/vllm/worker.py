@@ -17,7 +17,7 @@ from kvstore.engine.private_service import PrivateService
 from kvstore.engine.save import Save
 from kvstore.integrations.vllm.arenas import Arenas
 from kvstore.integrations.vllm.describe import describe_kv, describe_layout, paged_tensors
-from kvstore.integrations.vllm.messages import Handshake, Receipts, Step, namespace_of
+from kvstore.integrations.vllm.messages import Handshake, LoadOrder, Receipts, Step, namespace_of
 from kvstore.integrations.vllm.settings import RANDOM_SEED, Settings, engine_name
 from kvstore.integrations.vllm.shapes import Shape, refusal
 from kvstore.mode import Mode
@@ -46,6 +46,7 @@ class WorkerHalf:
         self._step: Step | None = None
         # None where the arena was gone.
         self._loads: dict[str, list[Load] | None] = {}
+        self._hint_loads: dict[str, list[Load] | None] = {}
         # By receipt. None where there was nothing for this rank to do.
         self._saves: dict[int, Save | None] = {}
 
@@ -102,15 +103,10 @@ class WorkerHalf:
             save.stop()
 
     def start_loads(self, step: Step) -> None:
-        core = self.core
         for order in step.loads:
-            loads = None
-            if arena := self._arenas.get(order.boot_id):
-                copies = enumerate(order.copies[shard.namespace_id] for shard in core.shards)
-                loads = [Load(core, arena, *copy, group) for group, copy in copies if copy[1]]
-                for load in loads:
-                    core.loader.wake(load)
-            self._loads[order.request_id] = loads
+            self._loads[order.request_id] = self._start_load(order, priority=0)
+        for order in step.hint_loads:
+            self._hint_loads[order.request_id] = self._start_load(order, priority=1)
 
     def end_step(self, saving: bool = True) -> None:
         step, self._step = self._step, None
@@ -124,9 +120,14 @@ class WorkerHalf:
                 save.start()
             self._saves[order.receipt] = save
 
-    def finish_saves(self) -> None:
-        """Returns once nothing reads the device's blocks any more."""
+    def finish_copies(self) -> None:
+        """Returns once nothing reads or writes the device's blocks any more."""
         self.end_step(saving=False)
+        orders = (*self._loads.values(), *self._hint_loads.values())
+        loads = [load for each in orders for load in each or ()]
+        with self.core.lock:
+            if not self.core.lock.wait_for(lambda: all(map(Load.done, loads)), _COPY_SECONDS):
+                raise RuntimeError("a copy to the device hangs, so its blocks cannot go")
         deadline = time.monotonic() + _SAVE_PATIENCE
         for save in filter(None, self._saves.values()):
             if not save.wait(max(deadline - time.monotonic(), 0)):
@@ -136,20 +137,15 @@ class WorkerHalf:
 
     def take_finished_loads(self) -> tuple[set[str], set[str]]:
         """The requests that no load writes to any more, and those of them that lack a block."""
-        finished = {
-            name: loads is None or any(load.error for load in loads)
-            for name, loads in self._loads.items()
-            if all(load.done() for load in loads or ())
-        }
-        for name in finished:
-            del self._loads[name]
-        return set(finished), {name for name, failed in finished.items() if failed}
+        finished = _take_finished(self._loads)
+        return set(finished), {name for name, sound in finished.items() if not sound}
 
     def take_receipts(self) -> Receipts | None:
         numbers = [number for number, save in self._saves.items() if not save or save.done()]
         for number in numbers:
             del self._saves[number]
-        return Receipts(numbers) if numbers else None
+        hint_loads = list(_take_finished(self._hint_loads).items())
+        return Receipts(numbers, hint_loads) if numbers or hint_loads else None
 
     def close(self) -> None:
         if self._core:
@@ -157,6 +153,20 @@ class WorkerHalf:
             self._core.close()
             self._core = None
             self._arenas.clear()
+
+    def _start_load(self, order: LoadOrder, priority: int) -> list[Load] | None:
+        core, arena = self.core, self._arenas.get(order.boot_id)
+        if not arena:
+            return None
+        copies = enumerate(order.copies[shard.namespace_id] for shard in core.shards)
+        loads = [
+            Load(core, arena, offsets, block_ids, group, priority=priority)
+            for group, (offsets, block_ids) in copies
+            if block_ids
+        ]
+        for load in loads:
+            core.loader.wake(load)
+        return loads
 
     def _namespaces(self) -> tuple[Namespace, ...]:
         return tuple(namespace_of(fields, self._private) for fields in self._fields.values())
@@ -173,3 +183,15 @@ class WorkerHalf:
         address = get_tp_group().broadcast_object(first and first.address, 0)
         shared: Address = get_pp_group().broadcast_object(address, 0)
         return first or shared
+
+
+def _take_finished(orders: dict[str, list[Load] | None]) -> dict[str, bool]:
+    """Remove the orders that have ended, and say of each whether all its blocks came."""
+    finished = {
+        name: loads is not None and not any(load.error for load in loads)
+        for name, loads in orders.items()
+        if all(load.done() for load in loads or ())
+    }
+    for name in finished:
+        del orders[name]
+    return finished

@@ -1,0 +1,65 @@
+"""What we need of vLLM's scheduler and engine loop, and no connector hook gives.
+
+All of it is private to vLLM, so the tests cover it on each release. Whatever is missing only
+keeps hints in the host tier.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.engine import EngineCoreRequestType
+
+_WAKEUP = getattr(EngineCoreRequestType, "WAKEUP", None)
+
+
+class EngineLoop:
+    """Make it while vLLM builds its scheduler: both are then found among our callers."""
+
+    def __init__(self) -> None:
+        self._scheduler = _caller_with("set_pause_state")
+        self._core = _caller_with("pause_scheduler")
+        # An engine in its caller's own process has no queue, and steps only when it is told to.
+        self._queue = getattr(self._core, "input_queue", None) if _WAKEUP else None
+
+    @property
+    def can_wake(self) -> bool:
+        return self._queue is not None
+
+    @property
+    def is_known(self) -> bool:
+        return self._scheduler is not None
+
+    @property
+    def is_resting(self) -> bool:
+        """Paused, asleep or shutting down. Its KV cache may not even be mapped."""
+        if self._scheduler and self._scheduler.pause_state.name != "UNPAUSED":
+            return True
+        return self.can_wake and not self._core.is_running()
+
+    def wake(self) -> None:
+        """Make an idle engine ask the connector for work. Thread-safe."""
+        # Whatever else is in the queue has the same effect.
+        if self._queue is not None and self._queue.empty() and not self.is_resting:
+            self._queue.put_nowait((_WAKEUP, None))
+
+    def watch_adapters(self, on_loaded: Callable[[Any], object]) -> None:
+        """vLLM shows a connector an adapter only with a request, which a hint comes before."""
+        if add_lora := getattr(self._core, "add_lora", None):
+
+            @functools.wraps(add_lora)  # vLLM decodes the argument by its annotation.
+            def add_and_tell(lora_request: Any) -> Any:
+                added = add_lora(lora_request)
+                on_loaded(lora_request)
+                return added
+
+            self._core.add_lora = add_and_tell
+
+
+def _caller_with(method: str) -> Any:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if hasattr(type(owner := frame.f_locals.get("self")), method):
+            return owner
+    return None

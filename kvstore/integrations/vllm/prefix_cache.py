@@ -1,0 +1,278 @@
+"""vLLM's prefix cache as the `DeviceCache` that routers' hints land in.
+
+Hints arrive on the link's thread, but vLLM's blocks are touched only on the scheduler's, during a
+step. The workers then copy them, as they do for a request.
+"""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from kvstore.engine.device_fill import DeviceFill
+from kvstore.engine.device_hints import DeviceHint
+from kvstore.integrations.vllm.adapters import Adapters
+from kvstore.integrations.vllm.engine_loop import EngineLoop
+from kvstore.integrations.vllm.events import Events
+from kvstore.integrations.vllm.hint_blocks import HintBlocks, Loan
+from kvstore.integrations.vllm.messages import LoadOrder
+from kvstore.integrations.vllm.shards import Shards
+from kvstore.rpc.link import Shard
+from kvstore_workers.timers import Timers
+
+# Borrowed blocks cannot be evicted, so a copy should take a GPU about as long as one step.
+_LOAN_BYTES_A_RANK = 2 << 30
+# How long a hint waits for the next step of an engine that we cannot wake.
+_STEP_SECONDS = 0.25
+
+_RESTING = "the engine is paused, asleep or shutting down"
+_RESET = "the engine's prefix cache was reset meanwhile"
+_NO_WAKEUP = "the engine is idle, and this vLLM gives no way to wake it"
+_NO_TOKENS = "the engine publishes KV events, which need the prompt's token ids and not only keys"
+_NO_ADAPTER = "the engine has not loaded that revision of the adapter"
+_COPY_FAILED = "the copy to the device failed"
+
+
+class Requests(Protocol):
+    """What hints must know of the engine's requests, to stay out of their way."""
+
+    def blocks_to_spare(self) -> int:
+        """The free blocks that hints must leave."""
+
+    def is_loading(self, position: int, key: bytes) -> bool:
+        """Whether a request's own copy has this key of vLLM's, at that place in its chain."""
+
+
+@dataclass
+class _Waiting:
+    """A hint that has not started. `revision` is that of the adapter that vLLM has, if any."""
+
+    lora: Any = None
+    revision: Future[str | None] | None = None
+
+
+class PrefixCache:
+    """`accept` and `wake` may be called from any thread, and the rest from the scheduler's."""
+
+    shards: Shards
+
+    def __init__(
+        self,
+        blocks: HintBlocks,
+        loop: EngineLoop,
+        adapters: Adapters,
+        events: Events | None,
+        lock: threading.Condition,
+        timers: Timers,
+        requests: Requests,
+    ) -> None:
+        self.blocks, self._loop, self._adapters, self._events = blocks, loop, adapters, events
+        self._lock, self._timers, self.requests = lock, timers, requests
+        self._waiting: dict[DeviceHint, _Waiting] = {}
+        self._running: dict[DeviceHint, VllmPlacement] = {}
+        self._woken: set[DeviceHint] = set()
+        # By the name of the loan's request.
+        self._copying: dict[str, VllmPlacement] = {}
+
+    def accept(self, hint: DeviceHint) -> None:
+        prompt, waiting = hint.order.prompt, _Waiting()
+        if prompt.lora:
+            waiting.lora = self._adapters.loaded(*prompt.lora[:2])
+        if self._loop.is_resting:
+            hint.decline(_RESTING)
+        elif self._events and prompt.keys and not prompt.token_ids:
+            hint.decline(_NO_TOKENS)
+        elif prompt.lora and not waiting.lora:
+            hint.decline(_NO_ADAPTER)
+        else:
+            self._waiting[hint] = waiting
+            if waiting.lora:
+                waiting.revision = self._adapters.revision(waiting.lora)
+                waiting.revision.add_done_callback(lambda _: self.wake(hint))
+            else:
+                self.wake(hint)
+            if not self._loop.can_wake:
+                self._timers.after(_STEP_SECONDS, partial(self._give_up_on_a_step, hint))
+
+    def clear(self) -> None:
+        """The service never asks this of vLLM, whose cache only its own reset empties."""
+
+    def wake(self, hint: DeviceHint) -> None:
+        with self._lock:
+            self._woken.add(hint)
+        self._loop.wake()
+
+    @property
+    def has_loans(self) -> bool:
+        return bool(self._copying)
+
+    def needs_a_step(self) -> bool:
+        """vLLM asks this before it lets a pause complete, so hints give way to one here."""
+        if self._waiting or self._running or self._woken:
+            if self._loop.is_resting:
+                self._decline_all(_RESTING)
+            elif self._woken or not self._loop.can_wake:
+                return True
+        return self.has_loans
+
+    def plan_step(self) -> list[LoadOrder]:
+        """The copies that can begin."""
+        if not (self._waiting or self._running or self._woken):
+            return []
+        with self._lock:
+            if self._loop.is_resting:
+                self._decline_all(_RESTING)
+            woken, self._woken = self._woken, set()
+            loads = []
+            for hint in sorted(woken, key=lambda each: (each.order.priority, each.order.deadline)):
+                if waiting := self._waiting.pop(hint, None):
+                    self._start(hint, waiting)
+                elif (placement := self._running.get(hint)) and (load := placement.next_load()):
+                    self._copying[load.request_id] = placement
+                    loads.append(load)
+            for hints in (self._waiting, self._running):
+                for hint in [hint for hint in hints if hint.ended]:
+                    del hints[hint]
+            return loads
+
+    def hear(self, name: str, sound: bool) -> None:
+        """One rank has ended its part of a copy."""
+        placement = self._copying[name]
+        placement.receipts.append(sound)
+        if len(placement.receipts) < self.shards.num_ranks:
+            return
+        del self._copying[name]
+        hint, loan = placement.hint, placement.loan
+        assert hint.fill and loan
+        with self._lock:
+            if not all(placement.receipts):
+                hint.decline(_COPY_FAILED)
+            sound = all(placement.receipts) and not placement.is_void
+            hint.fill.copied(sound)
+        if sound and self._events:
+            span = placement.span.cut(loan.keys.start, loan.keys.stop)
+            self._events.loaded(loan.request, loan.keys.start, span)
+        self.wake(hint)
+
+    def is_copying(self, position: int, key: bytes) -> bool:
+        """Whether a hint's copy has this key of vLLM's, which is at that place in its chain."""
+        return any(
+            each.loan and position in each.loan.keys and each.has_key(position, key)
+            for each in self._copying.values()
+        )
+
+    def will_bring(self, position: int, key: bytes, patient: bool) -> bool:
+        """Whether a request that needs this key next should wait for a hint to bring it.
+
+        If `patient`, a hint that the service has not answered yet counts too.
+        """
+        with self._lock:
+            for hint, placement in self._running.items():
+                if hint.ended or not (hint.fill and placement.has_key(position, key)):
+                    continue
+                if patient or hint.fill.in_host > max(position, hint.fill.copied_to):
+                    self._woken.add(hint)
+                    return True
+        return self.is_copying(position, key)
+
+    def reset(self) -> None:
+        self._decline_all(_RESET)
+
+    def _start(self, hint: DeviceHint, waiting: _Waiting) -> None:
+        lora = hint.order.prompt.lora
+        if hint.ended:
+            return
+        if lora and waiting.revision and waiting.revision.result() != lora[2]:
+            hint.decline(_NO_ADAPTER)
+            return
+        placement = self._running[hint] = VllmPlacement(self, hint, waiting.lora)
+        hint.start(placement)
+
+    def _decline_all(self, cause: str) -> None:
+        with self._lock:
+            for hint in (*self._waiting, *self._running):
+                hint.decline(cause)
+            for placement in self._copying.values():
+                placement.is_void = True
+            for hints in (self._waiting, self._running, self._woken):
+                hints.clear()
+
+    def _give_up_on_a_step(self, hint: DeviceHint) -> None:
+        with self._lock:
+            if self._waiting.pop(hint, None):
+                self._woken.discard(hint)
+                hint.decline(_NO_WAKEUP)
+
+
+class VllmPlacement:
+    """A hint's chain in vLLM's pool. It pins blocks only while the workers copy into them."""
+
+    streams = False
+
+    def __init__(self, cache: PrefixCache, hint: DeviceHint, lora: Any) -> None:
+        self._cache, self.hint, self._lora = cache, hint, lora
+        self._prompt, self._shards = hint.order.prompt, cache.shards
+        self.shards: Sequence[Shard] = self._shards.of()
+        self.key_size = self._shards.key_size
+        tokens = cache.blocks.max_tokens - 1
+        # A window or a state serves only its own end, and a request leaves its last token out.
+        if self._shards.has_windows and self._prompt.token_ids:
+            tokens = min(tokens, len(self._prompt.token_ids) - 1)
+        stop = min(len(hint.order.span), tokens // self.key_size)
+        self.span = hint.order.span.cut(0, stop - stop % self._shards.unit)
+        self._hashes = list(self._prompt.keys[: len(self.span)])
+        self.loan: Loan | None = None
+        self.receipts: list[bool] = []
+        # Set by a reset or a pause: the copy runs to its end, and its blocks are then freed.
+        self.is_void = False
+        cache.blocks.renew(self._match()[1])
+
+    def has_key(self, position: int, key: bytes) -> bool:
+        return position < len(self._hashes) and self._hashes[position] == key
+
+    def next_load(self) -> LoadOrder | None:
+        fill = self.hint.fill
+        assert fill
+        if fill.copying or not fill.next_copy():
+            return None
+        assert fill.lease and self.loan
+        loan, self.receipts = self.loan, []
+        copies = self._shards.copies(fill.lease, fill.first, loan.keys, loan.tables)
+        return LoadOrder(loan.request.request_id, fill.lease.boot_id, copies)
+
+    def match(self) -> int:
+        return self._match()[0]
+
+    def borrow(self, start: int, stop: int) -> int | None:
+        cache, shards, key = self._cache, self._shards, self._hashes[start]
+        if cache.is_copying(start, key) or cache.requests.is_loading(start, key):
+            cache.wake(self.hint)
+            return None
+        if not shards.has_windows:
+            units = _LOAN_BYTES_A_RANK * shards.num_ranks // shards.bytes_of(shards.unit)
+            stop = min(stop, start + max(units, 2) * shards.unit)
+        reserved = cache.requests.blocks_to_spare()
+        self.loan = cache.blocks.borrow(self._prompt, self._lora, stop, shards, reserved)
+        return len(self.loan.keys) if self.loan else 0
+
+    def publish(self) -> None:
+        assert self.loan
+        self._cache.blocks.end(self.loan, publish=True)
+
+    def give_back(self) -> None:
+        assert self.loan
+        self._cache.blocks.end(self.loan, publish=False)
+
+    def wake(self, fill: DeviceFill) -> None:
+        # Each copy makes vLLM go over the whole chain, so the batches grow with it.
+        done = fill.lease and fill.lease.reason
+        if done or fill.in_host - fill.copied_to >= fill.copied_to // 4:
+            self._cache.wake(self.hint)
+
+    def release(self) -> None:
+        """Nothing is pinned."""
+
+    def _match(self) -> tuple[int, Sequence[Sequence[Any]]]:
+        return self._cache.blocks.match(self._hashes, len(self.span), self._shards)
