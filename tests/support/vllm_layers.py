@@ -52,6 +52,48 @@ def mamba(block_size=PAGE, aligned=True, padded=None, **rules):
     return Layer("Mamba", states | {"block_size": block_size, "page_size_padded": padded}, rules)
 
 
+CHECKPOINTS = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
+WIDE = attention(block_size=2 * PAGE)
+PACKED = {"dtype": torch.uint8, "kv_quant_mode": kv.KVQuantMode.FP8_PER_TENSOR}
+SHAPES = {
+    "latent": {"layers": [latent(head_size=24)] * 2},
+    "fp8_ds_mla and an index": {
+        "layers": [
+            latent(head_size=576, cache_dtype_str="fp8_ds_mla", state_content_bytes=656, **PACKED),
+            latent(head_size=132, dtype=torch.uint8),
+        ]
+    },
+    "fp8 with a scale for each token": {
+        "layers": [
+            attention(
+                dtype=torch.uint8,
+                kv_quant_mode=kv.KVQuantMode.FP8_PER_TOKEN_HEAD,
+                state_content_bytes=24,
+            )
+        ]
+    },
+    "window": {"layers": [window(40)] * 2},
+    "windows": {"layers": [window(40), window(40), attention(), window(17)]},
+    "fp8 window with blocks of its own size": {
+        "layers": [window(40, **PACKED, head_size=16), attention()]
+    },
+    "chunks": {
+        "layers": [attention("ChunkedLocalAttention", {"attention_chunk_size": 48}), attention()]
+    },
+    "mamba": {"layers": [mamba()] * 2},
+    "hybrid": {"layers": [mamba(32, padded=2048), mamba(32, padded=2048), WIDE]},
+    "hybrid with checkpoints": {"layers": [mamba(32, padded=2048, **CHECKPOINTS), WIDE]},
+    "hybrid with partial hits": {
+        "layers": [mamba(32, padded=2048), WIDE],
+        "cache": {"prefix_match_unit": 8, "prefix_cache_retention_interval": None},
+    },
+    "hybrid, block by block in memory": {
+        "layers": [mamba(32), window(40, block_size=32), WIDE],
+        "cache": {"kv_cache_layout": "BLHNC"},
+    },
+}
+
+
 def plan_cache(vllm_config, layers, num_blocks):
     """The workers' cache config, the scheduler's, and its block size, as the engine makes them."""
     cache = vllm_config.cache_config

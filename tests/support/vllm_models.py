@@ -5,6 +5,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import patch
 
+import kvstore
 from kvstore_kernels.mover import Mover
 
 _BASE = {"vocab_size": 1000, "hidden_size": 128, "initializer_range": 0.1}
@@ -105,12 +106,14 @@ class _Engine:
         self._engine_core = self._llm.llm_engine.engine_core.engine_core
         self._core = get_kv_transfer_group()._worker.core
 
-    def generate(self, prompt, new_tokens=4, salt=None, unloaded_group=None):
+    def generate(self, prompt, new_tokens=4, salt=None, unloaded_group=None, hinted=False):
         """On an empty device: the new tokens, their logprobs, and the tokens that were cached."""
         assert self._llm.reset_prefix_cache()
         movers, copy = [group.mover for group in self._core.groups], Mover.copy
         for region in (region for mover in movers for region in mover.pages.regions):
             region.view.zero_()
+        if hinted:
+            self._hint(prompt)
         lazy = None if unloaded_group is None else movers[unloaded_group]
         sampling = self._sampling(
             max_tokens=new_tokens, temperature=0, logprobs=0, ignore_eos=True, detokenize=False
@@ -125,6 +128,15 @@ class _Engine:
         pairs = zip(output.token_ids, output.logprobs, strict=True)
         logprobs = [each[token].logprob for token, each in pairs]
         return list(output.token_ids), logprobs, result.num_cached_tokens
+
+    def _hint(self, prompt):
+        """An engine in this process steps only when it is told to."""
+        with kvstore.Client(str(self._core.attachment.address)) as router:
+            name = self._core.identity.engine
+            job = router.prefetch(prompt, engine=name, tier="device", timeout=60)
+            while not job.done():
+                self._llm.llm_engine.step()
+            assert job.result().tier == "device", job.result()
 
     def stored_layers(self):
         return [len(group.layers) for group in self._core.groups]

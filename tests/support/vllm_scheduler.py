@@ -109,11 +109,28 @@ class Engine:
         self._depth, self._in_flight, self._names = int(is_async), deque(), itertools.count()
         # For each request: the tokens that were run, and the first of them.
         self.computed, self.began_at = {}, {}
+        # The requests that loaded blocks through the connector, and how many copies hints made.
+        self.loaded, self.hint_copies = set(), 0
         self.seconds_a_token = 0
+
+    @property
+    def name(self):
+        return self.workers[0]._worker.core.identity.engine
 
     @property
     def free_blocks(self):
         return self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+
+    def hint(self, service, prompt=None, **options):
+        """Steps until a router's prefetch to the device has ended, and returns its result."""
+        job = service.admin.prefetch(prompt, engine=self.name, tier="device", **options)
+        while not job.done():
+            self.step()
+        return job.result()
+
+    def forget_device(self):
+        assert self.scheduler.reset_prefix_cache()
+        self.model.poison()
 
     def add(self, prompt, new_tokens=1, **options):
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
@@ -144,8 +161,7 @@ class Engine:
 
     def hit(self, prompt, new_tokens=1, **options):
         """Runs one request on an empty device cache, and returns the prompt tokens not computed."""
-        assert self.scheduler.reset_prefix_cache()
-        self.model.poison()
+        self.forget_device()
         request = self.add(prompt, new_tokens, **options)
         self.run()
         assert request.num_output_tokens == new_tokens
@@ -153,6 +169,9 @@ class Engine:
 
     def execute(self, plan):
         self.model.prepare(plan)
+        if self.workers:
+            self.loaded.update(load.request_id for load in plan.kv_connector_metadata.loads)
+            self.hint_copies += len(plan.kv_connector_metadata.hint_loads)
         for each in self.workers:
             step = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
             each.handle_preemptions(step)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.vllm_layers import SHAPES
 from support.vllm_scheduler import Engine, make_config
 from support.vllm_server import transfer_config
 
@@ -28,3 +29,12 @@ def start(cleanup, model):
 def patient(start):
     """The model here takes no time, so by default no load would be worth waiting for."""
     return lambda *arguments, **settings: start(*arguments, **{"prefetch_timeout": 10} | settings)
+
+
+@pytest.fixture
+def shaped(patient):
+    def shaped(service, shape, options=None, **settings):
+        options = (options or {}) | {"cache": SHAPES[shape].get("cache")}
+        return patient(service, options=options, layers=SHAPES[shape]["layers"], **settings)
+
+    return shaped

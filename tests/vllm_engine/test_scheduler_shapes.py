@@ -8,65 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.config import KVEventsConfig
-from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.request import RequestStatus
 
 from kvstore import ConfigError
 from kvstore_kernels.mover import Mover
 from support.servers import wait_until
-from support.vllm_layers import PAGE, attention, latent, mamba, window
+from support.vllm_layers import PACKED, SHAPES, attention, latent, mamba, window
 from support.vllm_scheduler import BLOCK_BYTES, Engine, make_config, prompt
 from support.vllm_server import transfer_config
-
-CHECKPOINTS = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
-WIDE = attention(block_size=2 * PAGE)
-PACKED = {"dtype": torch.uint8, "kv_quant_mode": KVQuantMode.FP8_PER_TENSOR}
-SHAPES = {
-    "latent": {"layers": [latent(head_size=24)] * 2},
-    "fp8_ds_mla and an index": {
-        "layers": [
-            latent(head_size=576, cache_dtype_str="fp8_ds_mla", state_content_bytes=656, **PACKED),
-            latent(head_size=132, dtype=torch.uint8),
-        ]
-    },
-    "fp8 with a scale for each token": {
-        "layers": [
-            attention(
-                dtype=torch.uint8,
-                kv_quant_mode=KVQuantMode.FP8_PER_TOKEN_HEAD,
-                state_content_bytes=24,
-            )
-        ]
-    },
-    "window": {"layers": [window(40)] * 2},
-    "windows": {"layers": [window(40), window(40), attention(), window(17)]},
-    "fp8 window with blocks of its own size": {
-        "layers": [window(40, **PACKED, head_size=16), attention()]
-    },
-    "chunks": {
-        "layers": [attention("ChunkedLocalAttention", {"attention_chunk_size": 48}), attention()]
-    },
-    "mamba": {"layers": [mamba()] * 2},
-    "hybrid": {"layers": [mamba(32, padded=2048), mamba(32, padded=2048), WIDE]},
-    "hybrid with checkpoints": {"layers": [mamba(32, padded=2048, **CHECKPOINTS), WIDE]},
-    "hybrid with partial hits": {
-        "layers": [mamba(32, padded=2048), WIDE],
-        "cache": {"prefix_match_unit": 8, "prefix_cache_retention_interval": None},
-    },
-    "hybrid, block by block in memory": {
-        "layers": [mamba(32), window(40, block_size=32), WIDE],
-        "cache": {"kv_cache_layout": "BLHNC"},
-    },
-}
-
-
-@pytest.fixture
-def shaped(patient):
-    def shaped(service, shape, options=None, **settings):
-        options = (options or {}) | {"cache": SHAPES[shape].get("cache")}
-        return patient(service, options=options, layers=SHAPES[shape]["layers"], **settings)
-
-    return shaped
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -17,6 +17,7 @@ import transformers
 import zmq
 from safetensors.torch import save_file
 
+import kvstore
 from support.servers import ROOT, RedisServer, Service, wait_until
 from support.vllm_server import MODEL, VllmServer, transfer_config
 
@@ -29,6 +30,7 @@ POOL_BLOCKS = 76
 # On a busy machine the default deadline would give up some of the hits that these tests count.
 PATIENT = {"prefetch_timeout": 20}
 COMPUTED = "vllm:request_prefill_kv_computed_tokens_sum"
+OWN_HITS, LOADED = "vllm:prefix_cache_hits_total", "vllm:external_prefix_cache_hits_total"
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +68,19 @@ def leave_in_redis(node):
     node.service.admin.clear(None, ["host"])
 
 
+def after_a_hint(engine, router, name, prompt, max_tokens=8, chain=None, **options):
+    """The answer, which must come from the hinted blocks in vLLM's own cache and load nothing."""
+    job = router.prefetch(prompt, engine=name, tier="device", timeout=60, **chain or {})
+    done, hit = job.result(), (len(prompt) - 1) // PAGE * PAGE
+    assert (done.tier, done.num_tokens, done.reason) == ("device", hit, "complete")
+    before = engine.metric(OWN_HITS), engine.metric(LOADED)
+    answer, cached = engine.complete(prompt, max_tokens, **options)
+    assert cached == hit
+    assert wait_until(lambda: engine.metric(OWN_HITS) - before[0]) == hit
+    assert engine.metric(LOADED) == before[1]
+    return answer
+
+
 def test_a_fresh_engine_on_another_service_computes_only_the_tail(node, document, scratch):
     transfer = transfer_config("kv_producer", redis_url=node.redis.url)
     with VllmServer(scratch, transfer) as first:
@@ -82,10 +97,14 @@ def test_a_fresh_engine_on_another_service_computes_only_the_tail(node, document
 
     wait_until(ended)
     engine, hit = node.engine, (len(document) - 1) // PAGE * PAGE
-    assert engine.complete(document, 16) == (expected, hit)
+    assert after_a_hint(engine, node.service.admin, "engine-b", document, 16) == expected
     assert wait_until(lambda: engine.metric(COMPUTED)) == len(document) - hit
-    assert engine.metric("vllm:external_prefix_cache_hits_total") == hit
     assert node.service.status()["remote"]["read_bytes"] == hit // PAGE * BLOCK_BYTES
+
+    # With no hint, the request loads the same blocks itself.
+    leave_in_redis(node)
+    assert engine.complete(document, 16) == (expected, hit)
+    assert wait_until(lambda: engine.metric(LOADED)) == hit
 
     # The answer does depend on what is loaded.
     leave_in_redis(node)
@@ -105,7 +124,7 @@ def test_the_next_turn_hits_generated_blocks_and_a_router_can_warm_it(node, docu
     turn = prompt + answer + document[:5]
     route = [ROOT / "examples/router.py", MODEL, ",".join(map(str, turn)), node.service.address]
     printed = subprocess.check_output([sys.executable, *route], text=True)
-    assert printed == "send it to engine-b: 96 tokens are in its host tier\n"
+    assert printed == "send it to engine-b: 96 tokens are in its device tier\n"
     read = node.service.status()["remote"]["read_bytes"]
     assert node.engine.complete(turn)[1] == 96
     assert node.service.status()["remote"]["read_bytes"] == read
@@ -147,6 +166,16 @@ def test_host_blocks_and_their_evictions_go_out_as_kv_events(node, document, cle
     assert wait_until(lambda: events("BlockStored", "CPU")) == [ours]
     removed = {each for event in events("BlockRemoved", "CPU") for each in event["block_hashes"]}
     assert removed >= set(ours["block_hashes"])
+
+    # An idle engine reports an eviction, and a hint's blocks as it would a request's.
+    settle(node)
+    node.engine.forget_device_cache()
+    events("BlockRemoved", "CPU")
+    seen.clear()
+    node.service.admin.clear(None, ["host"])
+    wait_until(lambda: events("BlockRemoved", "CPU"))
+    node.service.admin.prefetch(document[300:370], engine="engine-b", tier="device", salt="events")
+    assert wait_until(lambda: events("BlockStored", "GPU")) == [theirs]
 
 
 def test_32_chats_with_aborts_and_preemptions_all_end(node, document):
@@ -206,6 +235,19 @@ def test_no_request_fails_or_changes_when_redis_and_then_the_service_die(node, d
     assert node.service.status()["remote"]["hit_blocks"] == 18
 
 
+def test_a_paused_engine_leaves_a_hint_in_the_host_tier(node, document):
+    engine, prompt = node.engine, document[1400:1470]
+    expected, _ = engine.complete(prompt)
+    leave_in_redis(node)
+    engine.call("POST", "/pause?mode=keep&clear_cache=false")
+    job = node.service.admin.prefetch(prompt, engine="engine-b", tier="device")
+    done = job.result()
+    engine.call("POST", "/resume")
+    assert (done.tier, done.num_blocks, "paused" in done.detail) == ("host", 2, True)
+    job.release()
+    assert after_a_hint(engine, node.service.admin, "engine-b", prompt) == expected
+
+
 def test_after_a_reset_nothing_older_hits_and_nothing_newer_is_shared(node, document):
     engine, old, new = node.engine, document[1200:1270], document[1300:1370]
     engine.complete(old)
@@ -251,7 +293,9 @@ def tiny_model(scratch):
 
 def test_two_tensor_parallel_workers(redis, scratch, tiny_model, document, cleanup):
     # A private service, with room for one prompt of both ranks.
-    transfer = transfer_config(redis_url=redis.url, host_memory=10 * 2 * 32768, **PATIENT)
+    address = f"unix://{scratch}/private.sock"
+    settings = {"host_memory": 10 * 2 * 32768, "listen": address, "name": "tp"}
+    transfer = transfer_config(redis_url=redis.url, **settings, **PATIENT)
     engine = VllmServer(
         scratch, transfer, "--tensor-parallel-size", 2, model=tiny_model, kv_bytes=1 << 24
     )
@@ -263,6 +307,8 @@ def test_two_tensor_parallel_workers(redis, scratch, tiny_model, document, clean
     engine.forget_device_cache()
     assert engine.complete(prompts[0]) == (expected[0], 320)
     assert redis.client.info("commandstats")["cmdstat_get"]["calls"] >= 16
+    router = cleanup.enter_context(kvstore.Client(address))
+    assert after_a_hint(engine, router, "tp", prompts[1]) == expected[1]
 
 
 def test_lora_adapters_miss_each_other_and_their_retrained_selves(
@@ -273,7 +319,7 @@ def test_lora_adapters_miss_each_other_and_their_retrained_selves(
     flags = ("--enable-lora", "--lora-modules", f"a={scratch}/a", f"b={scratch}/b")
     engine = VllmServer(
         scratch,
-        transfer_config(service=service.address, **PATIENT),
+        transfer_config(service=service.address, name="tuned", **PATIENT),
         *flags,
         model=tiny_model,
         dtype="bfloat16",
@@ -281,6 +327,9 @@ def test_lora_adapters_miss_each_other_and_their_retrained_selves(
     )
     cleanup.enter_context(engine)
     prompt, names = document[:65], (engine.model, "a", "b")
+    # The service knows an adapter's revision before its first request.
+    lora = {"lora": ("a", f"{scratch}/a")}
+    assert service.admin.lookup(prompt, engine="tuned", **lora).num_blocks == 0
     first = [engine.complete(prompt, model=name) for name in names]
     assert [cached for _, cached in first] == [0, 0, 0]
     assert len({tuple(answer) for answer, _ in first}) == 3
@@ -289,6 +338,9 @@ def test_lora_adapters_miss_each_other_and_their_retrained_selves(
     engine.forget_device_cache()
     assert [engine.complete(prompt, model=name) for name in names] == on_device
     assert service.status()["host"]["hit_blocks"] == 6
+    engine.forget_device_cache()
+    answer = after_a_hint(engine, service.admin, "tuned", prompt, chain=lora, model="a")
+    assert answer == on_device[1][0]
     write_adapter(scratch / "a", seed=9)
     engine.forget_device_cache()
     assert engine.complete(prompt, model="a")[1] == 0
