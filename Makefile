@@ -3,7 +3,7 @@ BIN := .venv/bin
 RELEASED_PROTO := tests/data/released_proto.binpb
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-gpu test-vllm test-deploy test-oldest soak lint proto snapshot redis
+.PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
 
 demo: .venv/ready
@@ -26,10 +26,11 @@ test-deploy: .venv/ready
 soak: .venv/ready redis
 	PYTHONPATH=tests $(BIN)/python -m soak $(ARGS)
 
-test-gpu: .venv/ready
-	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU")'
-	$(BIN)/pytest tests/test_gpu.py
-	$(BIN)/kvstore bench --device cuda $(ARGS)
+test-gpu: .venv/ready redis
+	$(BIN)/python scripts/gpu/check.py gpu-results --no-kit $(ARGS)
+
+gpu-kit:
+	@$(PYTHON) scripts/gpu/kit.py
 
 test-oldest: redis
 	scripts/oldest-python -m pytest $(ARGS)
@@ -38,6 +39,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	MYPYPATH=. $(BIN)/mypy scripts/gpu
 	@if scripts/install-tool buf; then echo buf lint and breaking; \
 		buf lint && buf breaking --against $(RELEASED_PROTO); else echo "skipping buf"; fi
 
