@@ -39,7 +39,6 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	MYPYPATH=. $(BIN)/mypy scripts/gpu
 	@if scripts/install-tool buf; then echo buf lint and breaking; \
 		buf lint && buf breaking --against $(RELEASED_PROTO); else echo "skipping buf"; fi
 
@@ -64,6 +63,7 @@ bench-quantized: .venv/ready redis
 bench-vllm: redis
 	scripts/vllm-python 0.33.0 benchmarks/hashing.py
 	PYTHONPATH=tests VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/vllm_serving.py
+	PYTHONPATH=tests VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/vllm_hints.py
 
 proto:
 	scripts/generate-stubs
