@@ -31,6 +31,10 @@ def create_arena(size: int) -> int:
     return descriptor
 
 
-def map_arena(descriptor: int, size: int) -> mmap.mmap:
-    """Map every page at once, so that no transfer pays for page faults."""
-    return mmap.mmap(descriptor, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+def map_arena(descriptor: int, size: int, populate: bool = True) -> mmap.mmap:
+    """`populate` maps every page at once, so that no transfer pays for page faults.
+
+    Meanwhile, the process's other threads cannot map memory. That is seconds for a large arena.
+    """
+    flags = getattr(mmap, "MAP_POPULATE", 0) if populate else 0
+    return mmap.mmap(descriptor, size, mmap.MAP_SHARED | flags)

@@ -14,6 +14,7 @@ from kvstore_kernels.cpu_codec import CpuCodecKernel
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.quantize import LIMITS, dequantize, quantize, row_scales
 from kvstore_kernels.reference import ReferenceCodecKernel
+from kvstore_kernels.streams import Streams
 from support.codecs import VARIANTS, check_codec, make_pool
 from support.servers import ROOT
 
@@ -53,25 +54,29 @@ def test_saving_a_loaded_block_again_loses_nothing_more(variant):
 
 def test_a_kernel_that_fails_its_check_is_replaced(caplog):
     codec, _ = make_pool(*VARIANTS[0], seed=0)
-    assert type(choice.best_codec_kernel(codec)) is CpuCodecKernel
+    assert type(choice.best_kernel(codec, Streams())) is CpuCodecKernel
 
     def never_loads(codec):
         return lambda *arguments: arguments[-1] or CpuCodecKernel(codec)(*arguments)
 
-    assert type(choice.checked(never_loads, codec)) is ReferenceCodecKernel
+    assert type(choice.checked(never_loads, codec, Streams())) is ReferenceCodecKernel
     assert "failed its check" in caplog.text
 
 
 def test_the_triton_kernel_under_the_interpreter():
     pytest.importorskip("triton")
     code = """
-        from kvstore_kernels import choice
-        from kvstore_kernels.triton_codec import TritonCodecKernel as kind
+        import pytest
+        from support import late_gpu
         from support.codecs import *
+        from support.movers import through_mover
+        patch = pytest.MonkeyPatch()
+        late_gpu.install(patch, real_kernels=True)
+        through_mover(make_pool(*VARIANTS[0], 0)[0])  # The check at start passes.
+        patch.setattr("kvstore_kernels.choice.checked", lambda kind, pool, _: kind(pool))
         # Each pool dtype with each kind of code, and each of those with each kind of scale.
         for number in (0, 3, 4, 7, 8, 11):
-            check_codec(kind, VARIANTS[number], "cpu")
-        assert type(choice.checked(kind, make_pool(*VARIANTS[0], 0)[0])) is kind
+            check_codec(through_mover, VARIANTS[number], "cpu")
     """
     env = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, "-c", dedent(code)], env=env, cwd=ROOT / "tests", check=True)
@@ -88,7 +93,7 @@ def test_the_triton_kernel_compiles_for_real_gpus(capability, variant, monkeypat
         fixed = constants(make_pool(*variant, seed=0)[0], to_device)
         kinds = ["*i8", "*i64", "*fp32", "*i64", "*i64", *["i32"] * 6, *["constexpr"] * len(fixed)]
         signature = dict(zip(convert_pages.arg_names, kinds, strict=True))
-        aligned = {(number,): [["tt.divisibility", 16]] for number in range(5)}
+        aligned = {(number,): [["tt.divisibility", 16]] for number in range(3)}
         source = triton.compiler.ASTSource(convert_pages, signature, fixed, aligned)
         ptx = triton.compile(source, target, OPTIONS).asm["ptx"]
         assert f"sm_{capability}" in ptx

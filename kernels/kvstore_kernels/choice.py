@@ -3,61 +3,56 @@
 import logging
 import mmap
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from kvstore_kernels.codec import Codec
-from kvstore_kernels.dma import DmaKernel
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.pages import Pages
 from kvstore_kernels.reference import ReferenceCodecKernel, ReferenceKernel
-from kvstore_kernels.streams import streams_for
+from kvstore_kernels.staged import Gather, StagedKernel
+from kvstore_kernels.streams import CudaStreams, Streams
 
 log = logging.getLogger(__name__)
 
 Kernel = Callable[[HostBuffer, NDArray[np.int64], NDArray[np.int64], range, bool], None]
-Pool = TypeVar("Pool", Pages, Codec)
 
 
-def best_kernel(pages: Pages) -> Kernel:
+def best_kernel(pool: Pages | Codec, streams: Streams) -> Kernel:
     try:
-        if pages.device.type == "cpu":
-            from kvstore_kernels.cpu import CpuKernel
-
-            return CpuKernel(pages)
-        if DmaKernel.suits(pages):
-            return DmaKernel(pages)
-        from kvstore_kernels.triton_kernel import TritonKernel
-    except ImportError as error:
-        log.warning("copies fall back to plain torch, which is slower: %s", error)
-        return ReferenceKernel(pages)
-    return checked(TritonKernel, pages)
-
-
-def best_codec_kernel(codec: Codec) -> Kernel:
-    try:
-        if codec.device.type == "cpu":
+        if isinstance(streams, CudaStreams):
+            gather = _triton_gather(pool)
+            return checked(lambda each: StagedKernel(each, gather(each), streams), pool, streams)
+        if isinstance(pool, Codec):
             from kvstore_kernels.cpu_codec import CpuCodecKernel
 
-            return checked(CpuCodecKernel, codec)
-        from kvstore_kernels.triton_codec import TritonCodecKernel
+            return checked(CpuCodecKernel, pool, streams)
+        from kvstore_kernels.cpu import CpuKernel
+
+        return CpuKernel(pool)
     except ImportError as error:
-        log.warning("quantizing falls back to plain torch, which is slower: %s", error)
-        return ReferenceCodecKernel(codec)
-    return checked(TritonCodecKernel, codec)
+        log.warning("copies fall back to plain torch, which is slower: %s", error)
+        return reference_for(pool)
+
+
+def _triton_gather(pool: Pages | Codec) -> Callable[[Any], Gather]:
+    from kvstore_kernels.triton_codec import TritonCodecGather
+    from kvstore_kernels.triton_kernel import TritonGather
+
+    return TritonGather if isinstance(pool, Pages) else TritonCodecGather
 
 
 def reference_for(pool: Pages | Codec) -> Kernel:
     return ReferenceKernel(pool) if isinstance(pool, Pages) else ReferenceCodecKernel(pool)
 
 
-def checked(kind: Callable[[Pool], Kernel], pool: Pool) -> Kernel:
+def checked(kind: Callable[[Any], Kernel], pool: Pages | Codec, streams: Streams) -> Kernel:
     """That kind of kernel if a round trip on scratch memory agrees with the reference."""
     try:
-        ours, expected = (_round_trip(each, pool) for each in (kind, reference_for))
+        ours, expected = (_round_trip(each, pool, streams) for each in (kind, reference_for))
         if all(map(torch.equal, ours, expected)):
             return kind(pool)
         problem = "its bytes differ from the reference's"
@@ -67,9 +62,11 @@ def checked(kind: Callable[[Pool], Kernel], pool: Pool) -> Kernel:
     return reference_for(pool)
 
 
-def _round_trip(kind: Callable[[Any], Kernel], like: Pages | Codec) -> list[torch.Tensor]:
+def _round_trip(
+    kind: Callable[[Any], Kernel], like: Pages | Codec, streams: Streams
+) -> list[torch.Tensor]:
     pool, memory = _scratch_pages(like) if isinstance(like, Pages) else _scratch_codec(like)
-    kernel, slot, streams = kind(pool), -(-pool.block_bytes // 64) * 64, streams_for(like.device)
+    kernel, slot = kind(pool), -(-pool.block_bytes // 64) * 64
     host, offsets = HostBuffer(mmap.mmap(-1, 4 * slot), like.device), np.array([3, 0, 1]) * slot
     for to_device, block_ids in ((False, [4, 0, 2]), (True, [1, 5, 3])):
         with streams.side(to_device, [streams.mark()]):

@@ -65,3 +65,8 @@ class Codec:
 
     def pages(self, layers: range) -> range:
         return range(2 * layers.start, 2 * layers.stop)
+
+    def extent(self, layers: range) -> tuple[int, int]:
+        """Where these layers start and end in a stored block."""
+        pages = self.pages(layers)
+        return pages.start * self.page_bytes, pages.stop * self.page_bytes

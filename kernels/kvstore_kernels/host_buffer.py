@@ -1,77 +1,58 @@
 """Host memory that a device can copy to and from."""
 
-import ctypes
-import logging
+import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-log = logging.getLogger(__name__)
-
-# CUDA refuses to page-lock very large ranges in one call.
-PIECE_BYTES = 4 << 30
-_PORTABLE_AND_MAPPED = 3
-_DEVICE_POINTER = 3  # CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+from kvstore_kernels import residency
+from kvstore_kernels.gpu import gpu_of
 
 
 class HostBuffer:
-    """Under CUDA the memory is page-locked, until the last reference to this goes."""
+    """Copies work from the start, and reach full speed some time after `prepare()`.
+
+    All slow work on the memory, including its release, is left to a thread of its own. Any
+    thread may therefore drop the last reference to this.
+    """
 
     def __init__(self, memory: Any, device: torch.device) -> None:
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
-        self.locked = False
-        if device.type == "cuda":
-            locked: list[int] = []
-            # The finalizer holds the memory, so that it is unlocked before it is unmapped.
-            weakref.finalize(self, _unlock, locked, self.bytes, device).atexit = False
-            self.locked = self._lock(locked, device)
+        self._residency = residency.Residency(memory, gpu_of(device))
+        weakref.finalize(self, self._residency.release).atexit = False
 
-    def pieces(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """A range, cut where one DMA may not cross."""
-        while start < end:
-            stop = min(end, (start // PIECE_BYTES + 1) * PIECE_BYTES)
-            yield start, stop
-            start = stop
+    def prepare(self) -> threading.Event:
+        """Map every page, and page-lock it for a GPU, in the background. Safe to repeat.
 
-    def _lock(self, locked: list[int], device: torch.device) -> bool:
-        with torch.cuda.device(device):
-            for start, end in self.pieces(0, len(self.bytes)):
-                address = self.bytes.data_ptr() + start
-                runtime: Any = torch.cuda.cudart()
-                # torch's binding returns the error and does not raise.
-                if error := int(
-                    runtime.cudaHostRegister(address, end - start, _PORTABLE_AND_MAPPED)
-                ):
-                    log.warning("copies will be slow: CUDA error %d on locking the arena", error)
-                    # The error would otherwise surface at the engine's next kernel launch.
-                    with suppress(RuntimeError):
-                        torch.ones(1, device=device).add_(1)
-                    return False
-                locked.append(address)
-            if len(locked) > 1 and not _keeps_addresses(locked):
-                log.warning("copies will be slow: this GPU maps the arena's pieces apart")
-                return False
-        return True
+        The event is set when that has ended, even if not all could be locked.
+        """
+        return self._residency.prepare()
 
+    @property
+    def locked_bytes(self) -> int:
+        """This many bytes from the start are page-locked. It never falls."""
+        return self._residency.locked_bytes
 
-def _keeps_addresses(addresses: list[int]) -> bool:
-    """Kernels reach every piece from the first one's address, so the device must use the same."""
-    try:
-        ask = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute
-    except OSError:
-        return False
-    seen = ctypes.c_uint64()
-    return all(
-        not ask(ctypes.byref(seen), _DEVICE_POINTER, ctypes.c_uint64(each)) and seen.value == each
-        for each in addresses
-    )
+    def dma_runs(
+        self, offsets: NDArray[np.int64], addresses: NDArray[np.int64], size: int
+    ) -> NDArray[np.int64]:
+        """The fewest DMAs that join `size` bytes at each offset with those at each device address.
 
-
-def _unlock(addresses: list[int], _memory: torch.Tensor, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        runtime: Any = torch.cuda.cudart()
-        for address in addresses:
-            runtime.cudaHostUnregister(address)
+        It has three rows: offsets, addresses and sizes. Blocks that follow each other on both
+        sides go as one, but CUDA refuses a copy that crosses from one locked piece to the next.
+        """
+        piece = residency.PIECE_BYTES
+        follows = (np.diff(offsets) == size) & (np.diff(addresses) == size)
+        firsts = np.flatnonzero(np.append(True, ~follows))
+        starts, shifts = offsets[firsts], addresses[firsts] - offsets[firsts]
+        ends = starts + size * np.diff(firsts, append=len(offsets))
+        # Each run is repeated for every piece that it touches, and clipped to that piece.
+        counts = (ends - 1) // piece - starts // piece + 1
+        run = np.repeat(np.arange(len(starts)), counts)
+        nth = np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
+        edges = (starts[run] // piece + nth) * piece
+        lows, highs = np.maximum(starts[run], edges), np.minimum(ends[run], edges + piece)
+        return np.stack([lows, lows + shifts[run], highs - lows])

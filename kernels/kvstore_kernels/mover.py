@@ -5,23 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from kvstore_kernels.choice import best_codec_kernel, best_kernel, reference_for
+from kvstore_kernels.choice import best_kernel
 from kvstore_kernels.codec import ALIGNMENT, Codec
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.pages import Pages
-from kvstore_kernels.streams import streams_for
+from kvstore_kernels.streams import Streams, streams_for
 
 
 class Mover:
-    """With a `codec` over the same tensors, the host holds 8-bit codes."""
+    """With a `codec` over the same tensors, the host holds 8-bit codes.
 
-    def __init__(self, pages: Pages, codec: Codec | None = None) -> None:
+    Movers that are given the same `streams` share their staging buffers.
+    """
+
+    def __init__(
+        self, pages: Pages, codec: Codec | None = None, streams: Streams | None = None
+    ) -> None:
         self.pages = pages
         self.stored_bytes = (codec or pages).block_bytes
-        self.streams = streams_for(pages.device)
-        self._kernel = best_codec_kernel(codec) if codec else best_kernel(pages)
-        self._reference = reference_for(codec or pages)
-        self._alignment = ALIGNMENT if codec else 1
+        self.streams = streams or streams_for([pages])
+        self._kernel = best_kernel(codec or pages, self.streams)
+        self._alignment = ALIGNMENT if codec else pages.word
 
     def copy(
         self,
@@ -46,7 +50,5 @@ class Mover:
             raise ValueError("a block id or an arena offset is out of range")
         places, ids = np.array(offsets, dtype=np.int64), np.array(block_ids, dtype=np.int64)
         assert not (places % self._alignment).any(), "slots start on cache lines"
-        # A GPU cannot address host memory that could not be page-locked.
-        kernel = self._kernel if host.locked or pages.device.type == "cpu" else self._reference
         with self.streams.side(to_device, after):
-            kernel(host, places, ids, layers or range(pages.num_layers), to_device)
+            self._kernel(host, places, ids, layers or range(pages.num_layers), to_device)

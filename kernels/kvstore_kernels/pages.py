@@ -67,6 +67,24 @@ class Pages:
     def rows(self, layers: range) -> slice:
         return slice(self._first_row[layers.start], self._first_row[layers.stop])
 
+    def extent(self, layers: range) -> tuple[int, int]:
+        """Where these layers start and end in a stored block."""
+        rows = self.table[self.rows(layers)]
+        return int(rows[0, 3]), int(rows[-1, 3] + rows[-1, 2])
+
+    @property
+    def largest_layer_bytes(self) -> int:
+        extents = (self.extent(range(layer, layer + 1)) for layer in range(self.num_layers))
+        return max(end - start for start, end in extents)
+
+    @property
+    def blocks_are_runs(self) -> bool:
+        """Whether each block lies in one allocation just as it is stored."""
+        address, stride, _, offset = self.table.T
+        storages = {region.view.untyped_storage().data_ptr() for region in self.regions}
+        in_order = (address - offset == address[0]).all() and (stride == stride[0]).all()
+        return bool(in_order) and len(storages) == 1
+
 
 def _byte_view(tensor: torch.Tensor, block_dim: int) -> tuple[torch.Tensor, str]:
     """The view for a Region, and a description of one block's logical and physical order."""

@@ -30,7 +30,7 @@ class ReferenceKernel:
     ) -> None:
         pages, word = self._pages, WORD_DTYPES[self._pages.word]
         regions = [region for region in pages.regions if region.layer in layers]
-        first, last = regions[0].start, regions[-1].end
+        first, last = pages.extent(layers)
         for ids, staging in _staged(host, offsets, block_ids, first, last, pages.device, to_device):
             for region in regions:
                 paged = region.view.view(word)
@@ -56,7 +56,7 @@ class ReferenceCodecKernel:
         to_device: bool,
     ) -> None:
         codec, pages = self._codec, self._codec.pages(layers)
-        first, last = pages.start * codec.page_bytes, pages.stop * codec.page_bytes
+        first, last = codec.extent(layers)
         for ids, staging in _staged(host, offsets, block_ids, first, last, codec.device, to_device):
             for page, staged in zip(pages, staging.split(codec.page_bytes, 1), strict=True):
                 half, scales = codec.halves[page], codec.scales[page, :, None]
@@ -90,10 +90,11 @@ def _staged(
     for start in range(0, len(block_ids), step):
         ids = torch.from_numpy(block_ids[start : start + step]).to(device)
         staging = torch.empty(len(ids), last - first, dtype=torch.uint8, device=device)
+        rows = np.arange(len(ids)) * (last - first)
+        runs = host.dma_runs(offsets[start : start + step] + first, rows, last - first)
         transfers = [
-            (row[low - offset - first : high - offset - first], host.bytes[low:high])
-            for row, offset in zip(staging, offsets[start:].tolist(), strict=False)
-            for low, high in host.pieces(offset + first, offset + last)
+            (staging.view(-1)[place : place + size], host.bytes[offset : offset + size])
+            for offset, place, size in runs.T.tolist()
         ]
         if to_device:
             for on_device, in_host in transfers:

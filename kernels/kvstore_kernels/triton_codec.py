@@ -2,16 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 
 from kvstore_kernels.codec import ALIGNMENT, FORMATS, Codec
-from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.quantize import LEAST_SCALE
-from kvstore_kernels.triton_kernel import PROGRAMS
+from kvstore_kernels.triton_kernel import grid
 
 _TILE_VALUES = 8192
 # A fused multiply and add would round differently from the reference.
@@ -51,7 +48,7 @@ _decode, _encode = triton.jit(_decode_size), triton.jit(_encode_size)
 
 
 def _convert_pages(
-    host: tl.tensor,
+    memory: tl.tensor,
     table: tl.tensor,
     scales: tl.tensor,
     offsets: tl.tensor,
@@ -72,7 +69,7 @@ def _convert_pages(
     computed: tl.constexpr,
     to_device: tl.constexpr,
 ) -> None:
-    """`host` points to int8. `limit` is the largest code, and `most` the pool's largest value."""
+    """`memory` points to int8. `limit` is the largest code, and `most` the pool's largest value."""
     pool_mantissa: tl.constexpr = 15 - pool_exponent
     code_mantissa: tl.constexpr = 7 - code_exponent
     infinity: tl.constexpr = (2**pool_exponent - 1) * 2**pool_mantissa
@@ -83,7 +80,7 @@ def _convert_pages(
         page = (first_page + task % pages_a_block).to(tl.int64)
         entry = table + 4 * page
         address = tl.load(entry) + tl.load(block_ids + block) * tl.load(entry + 1)
-        stored = host + tl.multiple_of(tl.load(offsets + block) + page * page_bytes, _ALIGNMENT)
+        stored = memory + tl.multiple_of(tl.load(offsets + block) + page * page_bytes, _ALIGNMENT)
         own_scales = (stored + num_rows * head_dim).to(tl.pointer_type(tl.float32))
         start = num_rows * 0
         while start < num_rows:
@@ -123,6 +120,8 @@ def _convert_pages(
 convert_pages = triton.jit(
     _convert_pages,
     do_not_specialize=[
+        "offsets",
+        "block_ids",
         "first_page",
         "pages_a_block",
         "num_pages",
@@ -148,27 +147,27 @@ def constants(codec: Codec, to_device: bool) -> dict[str, Any]:
     }
 
 
-class TritonCodecKernel:
+class TritonCodecGather:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         self._table = torch.from_numpy(codec.table).to(codec.device)
 
     def __call__(
         self,
-        host: HostBuffer,
-        offsets: NDArray[np.int64],
-        block_ids: NDArray[np.int64],
+        memory: torch.Tensor,
+        offsets: torch.Tensor,
+        block_ids: torch.Tensor,
         layers: range,
         to_device: bool,
     ) -> None:
         codec, pages = self._codec, self._codec.pages(layers)
         num_pages = len(pages) * len(block_ids)
-        convert_pages[(min(num_pages, PROGRAMS),)](
-            host.bytes.view(torch.int8),
+        convert_pages[grid(num_pages, memory)](
+            memory.view(torch.int8),
             self._table,
             codec.scales,
-            torch.from_numpy(offsets).to(codec.device),
-            torch.from_numpy(block_ids).to(codec.device),
+            offsets,
+            block_ids,
             pages.start,
             len(pages),
             num_pages,

@@ -1,21 +1,20 @@
-"""All layers of a batch in one launch, straight between page-locked host memory and the pages."""
+"""Gathers or scatters all layers of a batch in one launch."""
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 
-from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.pages import WORD_DTYPES, Pages
 
-# Enough reads in flight to fill PCIe, while most of the GPU stays with the model.
-PROGRAMS = 32
 CHUNK_WORDS = 2048
+# Within the device, a wide launch is over in microseconds. Across PCIe, a few programs keep
+# enough reads in flight, and more would only take cores from the model for as long.
+_PROGRAMS_ON_DEVICE = 1024
+_PROGRAMS_ACROSS_PCIE = 16
 
 
 def _copy_pages(
-    host: tl.tensor,
+    memory: tl.tensor,
     table: tl.tensor,
     offsets: tl.tensor,
     block_ids: tl.tensor,
@@ -25,15 +24,15 @@ def _copy_pages(
     chunk: tl.constexpr,
     to_device: tl.constexpr,
 ) -> None:
-    """`host` points to words. The three tables are int64, and so is every address made of them."""
+    """`memory` points to words. The three tables are int64, as is every address made of them."""
     lanes = tl.arange(0, chunk)
     page = tl.program_id(0)
     while page < num_pages:
         block = page // num_rows
         row = table + 4 * (page % num_rows)
         address = tl.load(row) + tl.load(block_ids + block) * tl.load(row + 1)
-        paged = address.to(tl.pointer_type(host.dtype.element_ty))
-        stored = host + (tl.load(offsets + block) + tl.load(row + 3)) // word
+        paged = address.to(tl.pointer_type(memory.dtype.element_ty))
+        stored = memory + (tl.load(offsets + block) + tl.load(row + 3)) // word
         length = tl.load(row + 2) // word
         start = length * 0
         while start < length:
@@ -48,30 +47,36 @@ def _copy_pages(
 
 
 # Unspecialized, so that no batch size sets off a compilation in the middle of serving.
-copy_pages = triton.jit(_copy_pages, do_not_specialize=["num_rows", "num_pages"])
+copy_pages = triton.jit(
+    _copy_pages, do_not_specialize=["offsets", "block_ids", "num_rows", "num_pages"]
+)
 
 
-class TritonKernel:
+def grid(num_pages: int, memory: torch.Tensor) -> tuple[int]:
+    return (min(num_pages, _PROGRAMS_ON_DEVICE if memory.is_cuda else _PROGRAMS_ACROSS_PCIE),)
+
+
+class TritonGather:
     def __init__(self, pages: Pages) -> None:
         self._pages = pages
         self._table = torch.from_numpy(pages.table).to(pages.device)
 
     def __call__(
         self,
-        host: HostBuffer,
-        offsets: NDArray[np.int64],
-        block_ids: NDArray[np.int64],
+        memory: torch.Tensor,
+        offsets: torch.Tensor,
+        block_ids: torch.Tensor,
         layers: range,
         to_device: bool,
     ) -> None:
         pages, word = self._pages, self._pages.word
         table = self._table[pages.rows(layers)]
         num_pages = len(table) * len(block_ids)
-        copy_pages[(min(num_pages, PROGRAMS),)](
-            host.bytes[: len(host.bytes) // word * word].view(WORD_DTYPES[word]),
+        copy_pages[grid(num_pages, memory)](
+            memory[: len(memory) // word * word].view(WORD_DTYPES[word]),
             table,
-            torch.from_numpy(offsets).to(pages.device),
-            torch.from_numpy(block_ids).to(pages.device),
+            offsets,
+            block_ids,
             len(table),
             num_pages,
             word=word,

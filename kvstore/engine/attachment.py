@@ -16,7 +16,7 @@ from kvstore.rpc.link import Identity, Link, Listener
 log = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 0.25
-# A refusal is unlikely to change soon, and each try maps the whole arena.
+# A refusal is unlikely to change soon.
 _REFUSED_SECONDS = 2.0
 
 
@@ -94,6 +94,8 @@ class Attachment:
             self._private.ensure_running()
         identity, timeout = self._identity, self._config.service_timeout
         link = Link(self._engine_socket(), identity, timeout, self._open_arena, self.listener)
+        if arena := link.arena:  # Only now, since the service might have refused us.
+            arena.prepare()
         with self._lock:
             self.last_link = link
             if self._identity is not identity:

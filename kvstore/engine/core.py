@@ -167,7 +167,8 @@ class Core:
             stop()
 
     def _open_arena(self, descriptor: int, size: int, boot_id: str) -> HostBuffer:
-        arena = HostBuffer(map_arena(descriptor, size), self.groups[0].mover.pages.device)
+        memory = map_arena(descriptor, size, populate=False)
+        arena = HostBuffer(memory, self.groups[0].mover.pages.device)
         self.on_arena(boot_id, arena)
         return arena
 

@@ -10,9 +10,10 @@ from kvstore.engine.offload import Offload
 from kvstore.spec import KVSpec, LayerGroup, group_fields, spec_fields
 from kvstore_kernels.mover import Mover
 from kvstore_kernels.pages import Layer, Pages
+from kvstore_kernels.streams import streams_for
 
-# An urgent copy waits for at most one batch of another.
-_BATCH_BYTES = 128 << 20
+# An urgent copy waits for at most one batch of another, which takes about 10 ms. By device type.
+_BATCH_BYTES = {"cpu": 128 << 20, "cuda": 512 << 20}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Group:
 
     @property
     def batch_blocks(self) -> int:
-        return max(_BATCH_BYTES // self.mover.pages.block_bytes, 1)
+        pages = self.mover.pages
+        return max(_BATCH_BYTES[pages.device.type] // pages.block_bytes, 1)
 
     @property
     def pool_bytes(self) -> int:
@@ -48,32 +50,39 @@ def make_groups(
         if layer is not None and number not in grouped and _place(layer) not in stored:
             raise ValueError(f"layer {number} has tensors of its own, but is in no group")
     offload = Offload(spec, config)
-    made = [_make_group(spec, config, each, layers, layout, block_dim, offload) for each in groups]
+    owners = [_own_layers(group, layers) for group in groups]
+    all_pages = [Pages(list(own.values()), block_dim) for own in owners]
+    streams, made = streams_for(all_pages), []
+    for group, own, pages in zip(groups, owners, all_pages, strict=True):
+        own_layout = group.layout or layout
+        mover = Mover(pages, offload.codec(group, own, own_layout, block_dim), streams)
+        made.append(_make_group(spec, config, group, tuple(own), mover, own_layout, offload))
     offload.announce()
     return made
+
+
+def _own_layers(group: LayerGroup, layers: Sequence[Layer | None]) -> dict[int, Layer]:
+    """By number. Of layers that share their KV, only the first."""
+    own: dict[object, tuple[int, Layer]] = {}
+    for number in group.layers:
+        if (layer := layers[number]) is not None:
+            own.setdefault(_place(layer), (number, layer))
+    return dict(own.values())
 
 
 def _make_group(
     spec: KVSpec,
     config: CacheConfig,
     group: LayerGroup,
-    layers: Sequence[Layer | None],
+    numbers: tuple[int, ...],
+    mover: Mover,
     layout: str,
-    block_dim: int,
     offload: Offload,
 ) -> Group:
-    own: dict[object, tuple[int, Layer]] = {}
-    for number in group.layers:
-        if (layer := layers[number]) is not None:
-            own.setdefault(_place(layer), (number, layer))
-    numbers = tuple(number for number, _ in own.values())
-    pages = Pages([layer for _, layer in own.values()], block_dim)
-    layout = group.layout or layout
-    mover = Mover(pages, offload.codec(group, dict(own.values()), layout, block_dim))
     stored = offload.fields | {
         "cache_dtype": spec.dtype if config.cache_dtype == "auto" else config.cache_dtype,
         "layout": layout,
-        "pages": pages.description,
+        "pages": mover.pages.description,
         "block_bytes": str(mover.stored_bytes),
     }
     if len(numbers) < spec.num_layers:
