@@ -90,7 +90,26 @@ def bench(as_json: bool, size: str, block_bytes: str, **options: Any) -> None:
         result,
         as_json,
         table(["path", "kvstore", "limit", "kvstore / limit", "the limit is"], rows),
+        "",
+        *_copy_summary(result),
     )
+
+
+def _copy_summary(result: dict[str, Any]) -> list[str]:
+    ratios, matmul = result["copy_ratios"], result["matmul_beside_saves"]
+    lines = [
+        f"Beside continuous saves at {matmul['save_gb_per_second']:.1f} GB/s, a matmul's time"
+        f" changes by {matmul['slowdown']:+.1%}."
+    ]
+    if gpu := result["gpu"]:
+        targets = result["gpu_targets"]
+        lines += [
+            f"On this {gpu}, saves reach {ratios['device_to_host']:.2f}x a pinned cudaMemcpy and"
+            f" loads {ratios['host_to_device']:.2f}x.",
+            f"The targets are under {targets['matmul_slowdown']:+.0%}, and"
+            f" {targets['copy_ratio']}x each way.",
+        ]
+    return lines
 
 
 def _say(text: str) -> None:

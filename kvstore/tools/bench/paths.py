@@ -8,8 +8,11 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+import torch
+
 from kvstore.tools.bench import lookups
 from kvstore.tools.bench.bare_socket import BareSockets
+from kvstore.tools.bench.matmul import MatmulBesideSaves
 from kvstore.tools.bench.rig import ONE_HEAD_BYTES, Memcpy, Rig
 from kvstore.tools.bench.rounds import Comparison, Run, measure
 from kvstore.tools.local_redis import connect, redis_or_own
@@ -18,6 +21,9 @@ _VALUE_BYTES = 2 << 20
 # How many values the bare socket is tried with in flight, for small values and for large ones.
 _SMALL_IN_FLIGHT = (8, 32, 64)
 _IN_FLIGHT = (2, 4, 8)
+# A GPU should reach this share of a pinned cudaMemcpy each way, and lose less than this to saves.
+_GPU_COPY_TARGET = 0.9
+_GPU_SLOWDOWN_TARGET = 0.02
 
 
 def run_bench(
@@ -34,7 +40,8 @@ def run_bench(
     size -= size % block_bytes
     with ExitStack() as stack:
         rig = stack.enter_context(closing(Rig(size, block_bytes, device)))
-        memcpy = Memcpy(size, rig.store.layers[0].device)
+        used = rig.store.layers[0].device
+        memcpy = Memcpy(size, used)
         down, up = ({"one memcpy": partial(memcpy.run, to_device)} for to_device in (False, True))
         comparisons = [
             Comparison("device to host", rig.save, down, size),
@@ -52,13 +59,23 @@ def run_bench(
         for group in groups:
             with progress_bar(f"{group[0].path:16}", "rounds") as update:
                 results += measure(group, rounds, update)
+        with progress_bar(f"{'matmul':16}", "rounds") as update:
+            matmul = MatmulBesideSaves(rig, size).measure(rounds, update)
+    targets = {"copy_ratio": _GPU_COPY_TARGET, "matmul_slowdown": _GPU_SLOWDOWN_TARGET}
     return {
         "size_bytes": size,
         "block_bytes": block_bytes,
         "rounds": rounds,
-        "device": str(rig.store.layers[0].device),
+        "device": str(used),
         "machine": f"{platform.machine()}, {os.cpu_count()} cores",
         "results": results,
+        "copy_ratios": {
+            "device_to_host": results[0]["ratio"],
+            "host_to_device": results[1]["ratio"],
+        },
+        "matmul_beside_saves": matmul,
+        "gpu": torch.cuda.get_device_name(used) if used.type == "cuda" else None,
+        "gpu_targets": targets,
     }
 
 

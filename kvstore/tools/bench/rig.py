@@ -1,13 +1,16 @@
 """The benchmark's store, and the copy that its host paths are held against."""
 
 import random
+import secrets
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from kvstore.config import CacheConfig
+from kvstore.engine.lease import Lease
 from kvstore.engine.store import Store
 from kvstore.errors import KVStoreError
 from kvstore.rpc.admin_client import AdminClient
@@ -46,9 +49,13 @@ class Rig:
         )
         self.store = Store(spec, config)
         self.admin = AdminClient(self.store.address)
-        self.keys = self.store.keys(range(self.num_blocks * config.block_size), salt)
+        self._tokens = range(self.num_blocks * config.block_size)
+        self.keys = self.store.keys(self._tokens, salt)
         self._pages = [layer.view(torch.int64) for layer in self.store.layers]
         self._content = torch.empty_like(self._pages[0]).random_()
+        # The arena is mapped in and page-locked in the background, and is slower until then.
+        if (link := self.store._core.attachment.link) and link.arena:
+            link.arena.prepare().wait(_TIMEOUT)
 
     def save(self, afresh: bool = True) -> float:
         """Seconds from `commit` until the lowest tier holds the prompt."""
@@ -60,12 +67,8 @@ class Rig:
                 pages[lease.block_ids] = self._content + number
             self._settle()
             started = time.perf_counter()
-            self.store.commit(self.keys, lease)
-            flushed = self.store.flush(_TIMEOUT)
-            seconds = time.perf_counter() - started
-        if flushed.dropped or flushed.pending:
-            raise KVStoreError(f"the benchmark's blocks were not all stored: {flushed}")
-        return seconds
+            self._commit(self.keys, lease)
+            return time.perf_counter() - started
 
     def load(self, from_remote: bool) -> float:
         """Seconds from `prefetch` until the pool holds the prompt."""
@@ -80,6 +83,12 @@ class Rig:
                 raise KVStoreError(f"the benchmark's blocks were not all found: {state}")
             self.verify(lease.block_ids)
         return seconds
+
+    def save_again(self) -> None:
+        """Store the pool as it is under new keys, with no other work for the device."""
+        keys = self.store.keys(self._tokens, secrets.token_hex(8))
+        with self.store.allocate(self.num_blocks) as lease:
+            self._commit(keys, lease)
 
     def verify(self, block_ids: list[int]) -> None:
         for number, pages in enumerate(self._pages):
@@ -99,6 +108,12 @@ class Rig:
             lease.release()
         self._settle()
 
+    def _commit(self, keys: Sequence[bytes], lease: Lease) -> None:
+        self.store.commit(keys, lease)
+        flushed = self.store.flush(_TIMEOUT)
+        if flushed.dropped or flushed.pending:
+            raise KVStoreError(f"the benchmark's blocks were not all stored: {flushed}")
+
     def _settle(self) -> None:
         if self._content.is_cuda:
             torch.cuda.synchronize(self._content.device)
@@ -106,7 +121,7 @@ class Rig:
 
 
 class Memcpy:
-    """One large copy on one thread. Under CUDA it is a DMA from or to page-locked memory."""
+    """One large copy on one thread. Under CUDA it is a cudaMemcpy from or to pinned memory."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.host = torch.ones(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
