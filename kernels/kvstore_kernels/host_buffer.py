@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstore_kernels import residency
 from kvstore_kernels.gpu import gpu_of
+from kvstore_kernels.residency import Residency
 
 
 class HostBuffer:
@@ -21,7 +21,7 @@ class HostBuffer:
 
     def __init__(self, memory: Any, device: torch.device) -> None:
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
-        self._residency = residency.Residency(memory, gpu_of(device))
+        self._residency = Residency(memory, gpu_of(device))
         weakref.finalize(self, self._residency.release).atexit = False
 
     def prepare(self) -> threading.Event:
@@ -44,7 +44,7 @@ class HostBuffer:
         It has three rows: offsets, addresses and sizes. Blocks that follow each other on both
         sides go as one, but CUDA refuses a copy that crosses from one locked piece to the next.
         """
-        piece = residency.PIECE_BYTES
+        piece = self._residency.piece_bytes
         follows = (np.diff(offsets) == size) & (np.diff(addresses) == size)
         firsts = np.flatnonzero(np.append(True, ~follows))
         starts, shifts = offsets[firsts], addresses[firsts] - offsets[firsts]

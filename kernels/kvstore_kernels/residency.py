@@ -34,7 +34,7 @@ class Residency:
 
     def __init__(self, memory: Any, gpu: Gpu | None) -> None:
         self._gpu = gpu
-        self.locked_bytes = 0
+        self.piece_bytes, self.locked_bytes = PIECE_BYTES, 0
         self._prepared = threading.Event()
         # True to prepare and False to release. Unlike a lock, this is safe to use in a finalizer.
         self._wanted: SimpleQueue[bool] = SimpleQueue()
@@ -54,7 +54,7 @@ class Residency:
         if not self._wanted.get():
             return
         data = np.frombuffer(memory, dtype=np.uint8)
-        pieces = [data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)]
+        pieces = np.split(data, range(self.piece_bytes, len(data), self.piece_bytes))
         locked = 0
         for number, piece in enumerate(pieces):
             if self._released:
