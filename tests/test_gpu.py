@@ -249,7 +249,7 @@ def test_a_service_restarts_and_blocks_move_during_a_graph_capture(gpu, restarta
         store.commit(keys, lease)
         assert store.flush().dropped == 0
         # The pool forgets the keys. The lease stays, so the blocks must land in empty ones.
-        store._orders.on_clear()
+        store._core.attachment.listener.on_clear()
         job = store.prefetch(keys)
         return job, job.result()
 
