@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 import kvstore
+from kvstore_kernels.mover import Mover
 from support.blocks import BLOCK_BYTES, SPEC, check, fetch, fill, outcome, save, tokens, wipe
 from support.servers import wait_until, within
 
@@ -347,3 +349,36 @@ def test_a_request_that_was_running_does_not_undo_a_clear(store, service):
     assert store.lookup(keys).num_blocks == 0
     save(store, keys)
     assert service.admin.lookup(keys=keys, engine=store.name).num_blocks == 5
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_save_reserves_its_next_batch_during_a_copy(
+    open_store, start_service, redis, monkeypatch, stopped
+):
+    service = start_service(redis_url=redis.url, max_write_queue=8 * BLOCK_BYTES)
+    store, copy, go = open_store(service), Mover.copy, threading.Event()
+    monkeypatch.setattr(Mover, "copy", lambda *a, **k: go.wait(60) and copy(*a, **k))
+    keys = store.keys(tokens(20))
+    save(store, keys, flush=False)
+    wait_until(lambda: service.status()["host"]["used_bytes"] == 8 * BLOCK_BYTES)
+    if stopped:
+        with store._core.lock:
+            store._core.stop_all()
+    go.set()
+    assert store.flush(20).dropped == (16 if stopped else 0)
+    service.wait_for_no_pins()
+    assert service.status()["writes"]["queued_bytes"] == 0
+    wipe(store)
+    assert fetch(store, keys).num_blocks == (4 if stopped else 20)
+
+
+def test_reserving_ahead_leaves_no_hole_in_a_chain_that_outgrows_the_arena(cleanup, start_service):
+    spec = kvstore.KVSpec(model="m", revision="r", num_layers=1, dtype="float16")
+    service = start_service(host_memory=10_000 * 64)
+    config = kvstore.CacheConfig(service=service.address, block_size=1)
+    layers = [torch.zeros(20_000, 64, dtype=torch.uint8)]
+    store = cleanup.enter_context(kvstore.TensorStore(spec, config, layers=layers, layout="bytes"))
+    keys = store.keys(range(20_000))
+    store.save(keys, range(20_000))
+    store.flush(30)
+    assert store.lookup(keys, timeout=30).num_blocks == service.status()["host"]["blocks"] == 10_000

@@ -7,6 +7,7 @@ from functools import partial
 from kvstore.engine.core import Core
 from kvstore.errors import KVStoreError
 from kvstore.keys import Span
+from kvstore.rpc.link import Link, Room, RoomRequest
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class Save:
         # The kernels that write the blocks may only be queued yet.
         self._written = core.streams.mark()
         self._position = 0
+        # The next batch's room is asked for before this batch's copy, to hide the round trip.
+        self._next_room: RoomRequest | None = None
         self._stopped = self._copying = self._done = False
 
     def start(self) -> None:
@@ -71,7 +74,7 @@ class Save:
             self.stop()
             return False
         try:
-            room = link.reserve(self._shard, self._span.cut(start, start + _KEYS_A_REQUEST))
+            room = self._take_room(link)
         except KVStoreError as error:
             log.debug("a save was dropped: %s", error)
             self.stop()
@@ -82,6 +85,8 @@ class Save:
                 self.stop()
                 return False
             self._copying = True
+            if (end := start + room.num_keys) < len(self._span):
+                self._next_room = link.ask_for_room(self._shard, self._keys_from(end), room)
         try:
             block_ids = [self._block_ids[start + position] for position in room.positions]
             self._mover.copy(arena, room.offsets, block_ids, to_device=False, after=[self._written])
@@ -101,9 +106,21 @@ class Save:
         self._copying = False
         self.stop()
 
+    def _take_room(self, link: Link) -> Room:
+        with self._core.lock:
+            asked, self._next_room = self._next_room, None
+        if asked and asked.link is link and (room := asked.wait()).num_keys:
+            return room
+        return link.ask_for_room(self._shard, self._keys_from(self._position)).wait()
+
+    def _keys_from(self, start: int) -> Span:
+        return self._span.cut(start, start + _KEYS_A_REQUEST)
+
     def _finish(self) -> None:
         if not self._done:
             self._done = True
+            if self._next_room:
+                self._next_room.cancel()
             del self._core.running[self]
             left = len(self._span) - self._position
             self._core.counts["dropped_blocks"] += left

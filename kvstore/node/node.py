@@ -124,15 +124,23 @@ class Node:
         """Room for the next batch of a save, or None if there is none or saves are off."""
         writer = None if namespace.private else self.writer
         if writer:
-            held = self.host.table(namespace).blocks
-            lacking = sum(key not in held for key in span.keys[:MAX_KEYS])
-            blocks = min(lacking, batch_blocks(namespace, writer))
-            await writer.wait_for_room(blocks * namespace.block_bytes, WRITE_PATIENCE)
+            await writer.wait_for_room(self._batch_bytes(namespace, span, writer), WRITE_PATIENCE)
         reservation = self._reserve_now(namespace, span, writer)
         if not reservation and writer and writer.queued_bytes:
             await writer.wait_for_room(writer.cap, WRITE_PATIENCE / 2)
             reservation = self._reserve_now(namespace, span, writer)
         return reservation
+
+    def reserve_ahead(self, earlier: Reservation, span: Span) -> Reservation | None:
+        """Room for the batch after one that is still being filled, if that takes no wait."""
+        namespace = earlier.namespace
+        writer = None if namespace.private else self.writer
+        if earlier.stale or (
+            writer and not writer.fits(self._batch_bytes(namespace, span, writer))
+        ):
+            return None
+        earlier.successor = self._reserve_now(namespace, span, writer, ahead=True)
+        return earlier.successor
 
     @contextmanager
     def saves_paused(self, concerns: Callable[[Namespace], bool]) -> Iterator[None]:
@@ -176,12 +184,17 @@ class Node:
             self._recorder.close(timeout=2)
         self.host.close()
 
+    def _batch_bytes(self, namespace: Namespace, span: Span, writer: WriteBack) -> int:
+        held = self.host.table(namespace).blocks
+        lacking = sum(key not in held for key in span.keys[:MAX_KEYS])
+        return min(lacking, batch_blocks(namespace, writer)) * namespace.block_bytes
+
     def _reserve_now(
-        self, namespace: Namespace, span: Span, writer: WriteBack | None
+        self, namespace: Namespace, span: Span, writer: WriteBack | None, ahead: bool = False
     ) -> Reservation | None:
         if self.mode is not Mode.ON or self.host.sealed or any(p(namespace) for p in self._pauses):
             return None
-        reservation = Reservation(self.host, writer, self.stats, namespace, span)
+        reservation = Reservation(self.host, writer, self.stats, namespace, span, ahead)
         self._reservations.add(reservation)
         return reservation if reservation.num_keys else None
 

@@ -12,7 +12,7 @@ from kvstore.node.agreement import Verdict
 from kvstore.node.engines import Engine, Rank, RankControl
 from kvstore.node.joint_fetch import JointFetch
 from kvstore.node.node import Node
-from kvstore.node.reservation import Reservation
+from kvstore.node.reservation import Reservation, settled
 from kvstore.node.stats import TIER_COUNTS, TIER_GAUGES
 from kvstore.reach import EVERY_BLOCK
 from kvstore.text import check_name
@@ -126,10 +126,15 @@ class Session:
             self._node.holds.drop_hint(self._hint_name(lease_id))
 
     def reserve(
-        self, lease_id: int, namespace: Namespace, span: Span
+        self, lease_id: int, namespace: Namespace, span: Span, follows: int = 0
     ) -> "asyncio.Future[Reservation | None]":
         self._node.check_request(len(span), span.salted)
         self._check_new(lease_id)
+        if earlier := self._reservations.get(follows):
+            # At once, since the earlier one's commit may be the very next message.
+            if reservation := self._node.reserve_ahead(earlier, span):
+                self._reservations[lease_id] = reservation
+            return settled(reservation)
         # Entered at once, so that a drop which comes during the wait is not lost.
         self._reservations[lease_id] = None
         return asyncio.ensure_future(self._reserve(lease_id, namespace, span))

@@ -78,6 +78,10 @@ class Channel:
             on_reply(UnavailableError("the service has gone"))
 
     def call(self, request_id: int, timeout: float, **body: Any) -> Any:
+        return self.start_call(request_id, **body)(timeout)
+
+    def start_call(self, request_id: int, **body: Any) -> Callable[[float], Any]:
+        """Send a request. The result waits for its one reply, for up to so many seconds."""
         replies: list[Any] = []
         arrived = threading.Event()
 
@@ -85,14 +89,17 @@ class Channel:
             replies.append(reply)
             arrived.set()
 
+        def wait(timeout: float) -> Any:
+            if not arrived.wait(timeout):
+                self.forget(request_id)
+                raise UnavailableError(f"the service did not answer within {timeout:g} s")
+            if isinstance(replies[0], Exception):
+                # Taken out, or a cycle through this frame would keep a dead service's arena mapped.
+                raise replies.pop()
+            return replies[0]
+
         self.request(request_id, on_reply, **body)
-        if not arrived.wait(timeout):
-            self.forget(request_id)
-            raise UnavailableError(f"the service did not answer within {timeout:g} s")
-        if isinstance(replies[0], Exception):
-            # Taken out, or a cycle through this frame would keep a dead service's arena mapped.
-            raise replies.pop()
-        return replies[0]
+        return wait
 
     def ping(self, on_reply: OnReply, make_heartbeat: Callable[[], pb.Heartbeat]) -> None:
         if self._unanswered_since is None:

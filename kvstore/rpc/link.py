@@ -139,6 +139,26 @@ class Room:
     offsets: list[int]
 
 
+class RoomRequest:
+    """Call `wait` or `cancel`."""
+
+    def __init__(self, link: "Link", room_id: int, wait: Callable[[float], Any]) -> None:
+        self.link, self._id, self._wait = link, room_id, wait
+
+    def wait(self) -> Room:
+        try:
+            # The service may itself wait up to a second for Redis to take earlier blocks.
+            reply = self._wait(self.link._timeout + 1)
+        except BaseException:
+            self.cancel()
+            raise
+        return Room(self._id, reply.num_keys, list(reply.positions), list(reply.offsets))
+
+    def cancel(self) -> None:
+        self.link._channel.forget(self._id)
+        self.link._channel.send(self._id, drop=pb.Drop())
+
+
 class Link:
     """`open_arena` gets the arena's descriptor and size, and its result becomes `arena`."""
 
@@ -213,16 +233,13 @@ class Link:
         )
         self._channel.request(lease._id, lease._on_reply, fetch=fetch)
 
-    def reserve(self, shard: Shard, span: Span) -> Room:
+    def ask_for_room(self, shard: Shard, span: Span, follows: Room | None = None) -> RoomRequest:
+        """It `follows` a room that is still being filled. It then gets only what is free now."""
+        reserve = pb.Reserve(
+            span=_span(span), shard=_shard(shard), follows=follows.id if follows else 0
+        )
         room_id = self._channel.new_id()
-        try:
-            # The service may itself wait up to a second for Redis to take earlier blocks.
-            reserve = pb.Reserve(span=_span(span), shard=_shard(shard))
-            reply = self._channel.call(room_id, self._timeout + 1, reserve=reserve)
-        except BaseException:
-            self._channel.send(room_id, drop=pb.Drop())
-            raise
-        return Room(room_id, reply.num_keys, list(reply.positions), list(reply.offsets))
+        return RoomRequest(self, room_id, self._channel.start_call(room_id, reserve=reserve))
 
     def commit(self, room: Room, on_written: Callable[[int], None]) -> None:
         """`on_written` is told how many of the room's blocks were dropped on the way down."""

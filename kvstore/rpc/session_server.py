@@ -188,7 +188,9 @@ class SessionProtocol(asyncio.Protocol):
             self._send(request_id, reserved=reserved)
 
         namespace = self._session.namespace_of(request.shard.rank, request.shard.namespace_id)
-        reserved = self._session.reserve(request_id, namespace, _span(request.span))
+        reserved = self._session.reserve(
+            request_id, namespace, _span(request.span), request.follows
+        )
         self._when_done(request_id, reserved, reply)
 
     def _on_commit(self, request_id: int, _: pb.Commit) -> None:

@@ -199,12 +199,14 @@ class Drop(_message.Message):
     def __init__(self, before: _Optional[int] = ...) -> None: ...
 
 class Reserve(_message.Message):
-    __slots__ = ("span", "shard")
+    __slots__ = ("span", "shard", "follows")
     SPAN_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     span: Span
     shard: Shard
-    def __init__(self, span: _Optional[_Union[Span, _Mapping]] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ...) -> None: ...
+    follows: int
+    def __init__(self, span: _Optional[_Union[Span, _Mapping]] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., follows: _Optional[int] = ...) -> None: ...
 
 class Reserved(_message.Message):
     __slots__ = ("num_keys", "positions", "offsets")

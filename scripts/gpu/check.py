@@ -98,6 +98,7 @@ class Check:
             for row in bench["results"]:
                 ours = f"{row['ours']['median']:.2f} {row['unit']}"
                 print(f"  {row['path']}: {ours}, {row['ratio']:.2f}x {row['limit_is']}")
+            print(f"  a matmul beside saves: {bench['matmul_beside_saves']['slowdown']:+.1%}")
 
     def finish(self) -> int:
         status = self._report["exit_status"] = 1 if self.problems else 0

@@ -41,16 +41,19 @@ class WriteBack:
     async def wait_for_room(self, nbytes: int, timeout: float) -> None:
         """A burst of saves is slowed to Redis's pace, as long as Redis keeps up at all."""
         deadline = time.monotonic() + timeout
-        while not self._fits(nbytes) and not self._congested and self._remote.usable:
+        while not self.fits(nbytes) and not self._congested and self._remote.usable:
             self._shrunk.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - time.monotonic()):
                     await self._shrunk.wait()
-            self._congested = time.monotonic() >= deadline and not self._fits(nbytes)
+            self._congested = time.monotonic() >= deadline and not self.fits(nbytes)
+
+    def fits(self, nbytes: int) -> bool:
+        return self.queued_bytes + nbytes <= self.cap or not self.queued_bytes
 
     def admit(self, nbytes: int) -> bool:
         """Take room in the queue, which `write` or `withdraw` gives back."""
-        if not self._fits(nbytes):
+        if not self.fits(nbytes):
             return False
         self.queued_bytes += nbytes
         return True
@@ -86,9 +89,6 @@ class WriteBack:
         """Wait for the writes that are queued now, and say whether they ended in time."""
         tasks = self.tasks.running - {self._renewer}
         return not tasks or not (await asyncio.wait(tasks, timeout=timeout))[1]
-
-    def _fits(self, nbytes: int) -> bool:
-        return self.queued_bytes + nbytes <= self.cap or not self.queued_bytes
 
     async def _write(self, namespace: Namespace, blocks: Sequence[Block]) -> int:
         sources = [self._host.view(block, namespace) for block in blocks]
