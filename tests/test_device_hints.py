@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.blocks import fetch, save, tokens, wipe
+from support.blocks import BLOCK_BYTES, fetch, save, tokens, wipe
+from support.servers import wait_until
 
 
 @pytest.fixture
@@ -74,3 +75,17 @@ def test_a_frozen_engine_gets_its_hint_into_host_memory(service, open_store):
         done = job.result()
     assert (done.tier, done.from_remote, done.reason) == ("host", 8, "timeout")
     assert "busy" in done.detail
+
+
+def test_a_hint_that_is_taken_up_late_still_streams_through_a_small_arena(
+    open_store, service, start_service, redis
+):
+    first = open_store(service, blocks=100)
+    save(first, first.keys(tokens(100)))
+    small = start_service(redis_url=redis.url, host_memory=20 * BLOCK_BYTES)
+    store = open_store(small, blocks=100)
+    with store._core.lock:
+        job = small.admin.prefetch(tokens(100), engine=store.name, tier="device", timeout=30)
+        wait_until(lambda: small.status()["host"]["blocks"] == 20)
+    done = job.result()
+    assert (done.tier, done.from_remote, done.reason) == ("device", 100, "complete")

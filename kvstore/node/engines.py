@@ -13,7 +13,7 @@ from kvstore.prompt import Prompt
 from kvstore.text import suggest
 from kvstore_workers.reason import Reason
 
-_MAX_ADAPTERS = 4096
+MAX_ADAPTERS = 4096
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Engine:
     def note_adapter(self, name: str, path: str, revision: str) -> None:
         self.adapters.pop((name, path), None)
         self.adapters[name, path] = revision
-        if len(self.adapters) > _MAX_ADAPTERS:
+        if len(self.adapters) > MAX_ADAPTERS:
             del self.adapters[next(iter(self.adapters))]
 
 

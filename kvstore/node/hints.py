@@ -45,6 +45,8 @@ class Hint:
         self._owners: list[RankControl] = []
         self._parts: list[Progress] = []
         self._fetch: JointFetch | None = None
+        # Blocks that came from Redis before the engine asked. To it, they were in host memory.
+        self._read_early = 0
         self._changed = asyncio.Event()
         self._patience: asyncio.Timeout | None = None
         self._cancelled = self._released = False
@@ -57,10 +59,6 @@ class Hint:
                 self._set_state("host", await self._fill_host(watched=True))
                 return
             on_device = await self._fill_devices(for_device, timeout)
-            if self._fetch:  # To the engine, the blocks that this read were in host memory.
-                below = on_device.num_blocks - on_device.from_device
-                early = self._fetch.from_remote - (self._fetch.num_blocks - below)
-                on_device.from_remote = min(max(on_device.from_remote, early), below)
             shortfall = on_device.declined
             if on_device.reason is Reason.CAPACITY:
                 shortfall = "the device has no room for them"
@@ -117,10 +115,15 @@ class Hint:
         self._parts = parts = [Progress() for _ in self._owners]
         standby = asyncio.get_running_loop().call_later(_ENGINE_PATIENCE, self._start_host_fetch)
 
+        silent = set(range(len(parts)))
+
         def report(which: int, part: Progress) -> None:
-            standby.cancel()
             if parts is self._parts:
                 parts[which] = part
+                silent.discard(which)
+                if not (silent or part.reason):
+                    standby.cancel()
+                    self._leave_fetch_to_engine()
                 self._set_state("device", replace(_shortest(parts), reason=None))
 
         for which, owner in enumerate(self._owners):
@@ -149,6 +152,12 @@ class Hint:
             )
             self._fetch.start(self._deadline - time.monotonic())
 
+    def _leave_fetch_to_engine(self) -> None:
+        """Its own fetch has begun, and ours would only keep blocks pinned that it lets go of."""
+        if fetch := self._fetch:
+            self._read_early, self._fetch = fetch.from_remote, None
+            fetch.release()
+
     async def _fill_host(self, watched: bool) -> Progress:
         self._start_host_fetch()
         if not (fetch := self._fetch):
@@ -166,6 +175,8 @@ class Hint:
         return Progress(fetch.num_blocks, 0, fetch.from_remote, fetch.reason)
 
     def _set_state(self, tier: str, part: Progress, detail: str = "") -> None:
+        below = max(part.num_blocks - part.from_device, 0)
+        from_remote = min(part.from_remote + self._read_early, below)
         self.state = PrefetchResult(
             num_blocks=part.num_blocks,
             total_blocks=self.state.total_blocks,
@@ -173,8 +184,8 @@ class Hint:
             tier=tier,
             reason=part.reason,
             from_device=part.from_device,
-            from_host=max(part.num_blocks - part.from_device - part.from_remote, 0),
-            from_remote=part.from_remote,
+            from_host=below - from_remote,
+            from_remote=from_remote,
             detail=detail,
         )
         self._notify()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kvstore.errors import ConflictError, LimitError
@@ -9,7 +10,7 @@ from kvstore.index import Block
 from kvstore.keys import Span
 from kvstore.namespace import Namespace
 from kvstore.node.agreement import Verdict
-from kvstore.node.engines import Engine, Rank, RankControl
+from kvstore.node.engines import MAX_ADAPTERS, Engine, Rank, RankControl
 from kvstore.node.joint_fetch import JointFetch
 from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation, settled
@@ -34,6 +35,8 @@ class Session:
         # Each with the label that the engine gave it.
         self._tracked: dict[Block, bytes] = {}
         self._evicted: list[bytes] = []
+        self._unnoted_adapters: deque[tuple[str, str, str]] = deque(maxlen=MAX_ADAPTERS)
+        self._noted_in: Engine | None = None
 
     def attach(
         self,
@@ -183,9 +186,14 @@ class Session:
         stats.wasted_prefetches += counts.get("wasted_prefetches", 0)
         if self._member:
             self._member[1].gauges = {name: gauges.get(name, 0) for name in TIER_GAUGES}
-        if engine := self._node.engines.by_name.get(self._engine_name):
-            for adapter in adapters:
-                engine.note_adapter(*adapter)
+        self._unnoted_adapters += adapters
+        engine = self._node.engines.by_name.get(self._engine_name)
+        # A scheduler may attach before its ranks, or outlive them while they sleep.
+        if engine and self._noted_in and engine is not self._noted_in:
+            engine.adapters = self._noted_in.adapters | engine.adapters
+        while engine and self._unnoted_adapters:
+            engine.note_adapter(*self._unnoted_adapters.popleft())
+        self._noted_in = engine or self._noted_in
 
     def close(self) -> None:
         self._node.host.watchers.discard(self._on_free)

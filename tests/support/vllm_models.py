@@ -131,7 +131,10 @@ class _Engine:
 
     def _hint(self, prompt):
         """An engine in this process steps only when it is told to."""
-        with kvstore.Client(str(self._core.attachment.address)) as router:
+        with (
+            kvstore.Client(str(self._core.attachment.address)) as router,
+            patch("kvstore.integrations.vllm.prefix_cache._STEP_SECONDS", 60),
+        ):
             name = self._core.identity.engine
             job = router.prefetch(prompt, engine=name, tier="device", timeout=60)
             while not job.done():

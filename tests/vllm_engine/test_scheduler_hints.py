@@ -5,16 +5,16 @@ import threading
 import time
 
 import pytest
-from vllm.config import KVEventsConfig
+from vllm.config import KVEventsConfig, SpeculativeConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 import kvstore
-from kvstore.integrations.vllm import prefix_cache
+from kvstore.integrations.vllm import prefix_cache, scheduler
 from kvstore_kernels.mover import Mover
 from support.servers import wait_until
-from support.vllm_layers import PAGE, SHAPES, attention, mamba
+from support.vllm_layers import HAS_MANAGERS, PAGE, SHAPES, attention, mamba
 from support.vllm_loop import Loop
 from support.vllm_scheduler import BLOCK_BYTES, Engine, make_config, prompt
 from support.vllm_server import transfer_config
@@ -37,6 +37,12 @@ def store(engine, *prompts, **options):
 
 def hint(service, engine, tokens=None, **options):
     return service.admin.prefetch(tokens, engine=engine.name, tier="device", **options)
+
+
+@pytest.fixture(autouse=True)
+def stepped_by_hand(monkeypatch):
+    """On a busy machine, a test's own steps may come later than a hint waits for one."""
+    monkeypatch.setattr(prefix_cache, "_STEP_SECONDS", 3600)
 
 
 @pytest.fixture
@@ -184,6 +190,10 @@ def test_an_adapter_is_hinted_once_vllm_has_loaded_it_and_only_in_that_revision(
     assert hint_of(old_revision) == ("host", 6, True)
     assert wait_until(hint_of) == ("device", 6, False)
     assert loop.call(own_hit, engine, prompt(100), lora_request=new) == 96
+    # The scheduler tells a new service of its adapters before the rank has attached to that.
+    attachment = engine.workers[0]._worker.core.attachment
+    open_arena = attachment._open_arena
+    attachment._open_arena = lambda *arguments: time.sleep(1) or open_arena(*arguments)
     far.kill()
     far.start()
     wait_until(lambda: hint_of() == ("device", 6, False))
@@ -238,6 +248,70 @@ def test_a_hint_that_comes_after_its_request_copies_nothing_again(patient, servi
     go.set()
     engine.run()
     assert (job.result().tier, job.result().num_blocks, engine.hint_copies) == ("device", 6, 0)
+
+
+@pytest.mark.parametrize("shape", ["latent", "windows", "hybrid"])
+def test_a_request_does_not_wait_for_a_hint_that_shares_only_its_start(
+    shaped, service, held_loads, monkeypatch, shape
+):
+    monkeypatch.setattr(scheduler, "_JOIN_SECONDS", 3600)
+    engine, (began, go) = shaped(service, shape, num_blocks=200), held_loads
+    hinted, asked = (prompt(32, 9) + prompt(200, number) for number in range(2))
+    go.set()
+    store(engine, hinted, asked)
+    go.clear()
+    began.clear()
+    hint(service, engine, hinted, timeout=60)
+    while not began.is_set():
+        engine.step()
+    request = engine.add(asked)
+    wait_until(lambda: engine.step() or request.request_id in engine.loaded)
+    go.set()
+    engine.run()
+
+
+def test_a_request_that_waits_for_tokens_and_not_for_blocks_leaves_hints_room(shaped, service):
+    engine = shaped(service, "hybrid", num_blocks=2000)
+    store(engine, prompt(230))
+    waiting = [engine.add(prompt(2500, number)) for number in (1, 2)]
+    while not waiting[0].num_computed_tokens:
+        engine.step()
+    done = engine.hint(service, prompt(230), timeout=60)
+    assert (done.tier, done.num_tokens) == ("device", 224)
+
+
+@pytest.mark.skipif(HAS_MANAGERS, reason="this release uses lookahead hashes instead")
+@pytest.mark.parametrize(
+    ("shape", "tier", "tokens"), [("latent", "device", 208), ("windows", "host", 224)]
+)
+def test_a_draft_model_that_drops_the_last_block_of_a_hit(
+    shaped, service, monkeypatch, shape, tier, tokens
+):
+    monkeypatch.setattr(SpeculativeConfig, "use_eagle_block_drop", lambda _: True)
+    engine = shaped(service, shape, {"drafts": 1}, num_blocks=120)
+    store(engine, prompt(230))
+    done = engine.hint(service, prompt(230))
+    assert (done.tier, done.num_tokens, "draft" in done.detail) == (tier, tokens, tier == "host")
+
+
+def test_token_ids_that_vllm_cannot_hold_do_not_reach_it(patient, with_events, service):
+    plain, publishing, tokens = patient(service), with_events(service), prompt(96) + [2**32 - 1] * 4
+    store(plain, prompt(100))
+    assert plain.hint(service, tokens).num_blocks == 6
+    done = publishing.hint(service, tokens)
+    assert (done.tier, done.num_blocks, "token id" in done.detail) == ("host", 6, True)
+
+
+def test_hints_that_outlast_a_steps_budget_go_on_in_the_next(patient, service, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "_BUDGET_SECONDS", 0)
+    engine, prompts = patient(service), [prompt(40, number) for number in range(6)]
+    store(engine, *prompts)
+    jobs = [hint(service, engine, tokens, timeout=60) for tokens in prompts]
+    while not all(job.done() for job in jobs):
+        copies = engine.hint_copies
+        engine.step()
+        assert engine.hint_copies <= copies + 1
+    assert [(job.result().tier, job.result().num_blocks) for job in jobs] == [("device", 2)] * 6
 
 
 @pytest.mark.parametrize(("share", "hits"), [(0.25, 32 * 128), (1, 0)])
@@ -325,7 +399,8 @@ def test_a_pause_waits_for_a_copy_and_a_paused_engine_is_never_stepped(
     assert loop.call(own_hit, engine, prompt(100)) == 96
 
 
-def test_an_idle_engine_that_cannot_be_woken_says_so(patient, service):
+def test_an_idle_engine_that_cannot_be_woken_says_so(patient, service, monkeypatch):
+    monkeypatch.setattr(prefix_cache, "_STEP_SECONDS", 0.1)
     engine = patient(service)
     store(engine, prompt(100))
     done = hint(service, engine, prompt(100)).result()

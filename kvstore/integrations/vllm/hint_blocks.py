@@ -111,7 +111,7 @@ class HintBlocks:
 
         Only KV events read the tokens, the salt, the adapter and the media.
         """
-        tokens = list(prompt.token_ids[: stop * key_size + 1])
+        tokens = list(prompt.token_ids[: stop * key_size])
         tokens += [0] * (stop * key_size + 1 - len(tokens))
         media = [
             MultiModalFeatureSpec(None, "", name, PlaceholderRange(offset, length))

@@ -5,11 +5,13 @@ step. The workers then copy them, as they do for a request.
 """
 
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.device_hints import DeviceHint
@@ -26,13 +28,33 @@ from kvstore_workers.timers import Timers
 _LOAN_BYTES_A_RANK = 2 << 30
 # How long a hint waits for the next step of an engine that we cannot wake.
 _STEP_SECONDS = 0.25
+# Once hints have taken this much of a step, the others wait for the next.
+_BUDGET_SECONDS = 0.002
+# What a KV event can describe. vLLM holds token ids in 32 bits with a sign.
+_MAX_TOKEN_ID, _MAX_MEDIA = 2**31 - 1, 4096
 
 _RESTING = "the engine is paused, asleep or shutting down"
 _RESET = "the engine's prefix cache was reset meanwhile"
 _NO_WAKEUP = "the engine is idle, and this vLLM gives no way to wake it"
 _NO_TOKENS = "the engine publishes KV events, which need the prompt's token ids and not only keys"
+_ODD_PROMPT = f"KV events cannot hold a token id over {_MAX_TOKEN_ID}, or over {_MAX_MEDIA} media"
+_NOT_SERVED = (
+    "vLLM does not serve a hit that ends there, as it drops the last block for a draft model"
+)
 _NO_ADAPTER = "the engine has not loaded that revision of the adapter"
 _COPY_FAILED = "the copy to the device failed"
+
+
+class Copy(NamedTuple):
+    """Blocks on their way to the device: these positions of a chain with these keys of vLLM's."""
+
+    hashes: Sequence[bytes]
+    keys: range
+
+    def brings(self, hashes: Sequence[bytes], start: int, whole: bool) -> bool:
+        """Whether it brings another chain's key at `start`. With `whole`, all up to its own end."""
+        last = self.keys.stop - 1 if whole else start
+        return start in self.keys and last < len(hashes) and hashes[last] == self.hashes[last]
 
 
 class Requests(Protocol):
@@ -41,8 +63,8 @@ class Requests(Protocol):
     def blocks_to_spare(self) -> int:
         """The free blocks that hints must leave."""
 
-    def is_loading(self, position: int, key: bytes) -> bool:
-        """Whether a request's own copy has this key of vLLM's, at that place in its chain."""
+    def loads(self) -> Iterable[Copy]:
+        """The requests' own copies that are running."""
 
 
 @dataclass
@@ -73,6 +95,8 @@ class PrefixCache:
         self._waiting: dict[DeviceHint, _Waiting] = {}
         self._running: dict[DeviceHint, VllmPlacement] = {}
         self._woken: set[DeviceHint] = set()
+        # Those whose next blocks somebody else is copying.
+        self._parked: set[DeviceHint] = set()
         # By the name of the loan's request.
         self._copying: dict[str, VllmPlacement] = {}
 
@@ -84,6 +108,10 @@ class PrefixCache:
             hint.decline(_RESTING)
         elif self._events and prompt.keys and not prompt.token_ids:
             hint.decline(_NO_TOKENS)
+        elif self._events and (
+            max(prompt.token_ids, default=0) > _MAX_TOKEN_ID or len(prompt.media) > _MAX_MEDIA
+        ):
+            hint.decline(_ODD_PROMPT)
         elif prompt.lora and not waiting.lora:
             hint.decline(_NO_ADAPTER)
         else:
@@ -124,14 +152,16 @@ class PrefixCache:
         with self._lock:
             if self._loop.is_resting:
                 self._decline_all(_RESTING)
-            woken, self._woken = self._woken, set()
-            loads = []
-            for hint in sorted(woken, key=lambda each: (each.order.priority, each.order.deadline)):
+            loads, until = [], time.monotonic() + _BUDGET_SECONDS
+            for hint in sorted(self._woken, key=attrgetter("order.priority", "order.deadline")):
+                self._woken.remove(hint)
                 if waiting := self._waiting.pop(hint, None):
                     self._start(hint, waiting)
                 elif (placement := self._running.get(hint)) and (load := placement.next_load()):
                     self._copying[load.request_id] = placement
                     loads.append(load)
+                if time.monotonic() > until:
+                    break
             for hints in (self._waiting, self._running):
                 for hint in [hint for hint in hints if hint.ended]:
                     del hints[hint]
@@ -154,31 +184,46 @@ class PrefixCache:
         if sound and self._events:
             span = placement.span.cut(loan.keys.start, loan.keys.stop)
             self._events.loaded(loan.request, loan.keys.start, span)
-        self.wake(hint)
+        self._parked.add(hint)
+        self.copy_ended()
 
-    def is_copying(self, position: int, key: bytes) -> bool:
-        """Whether a hint's copy has this key of vLLM's, which is at that place in its chain."""
-        return any(
-            each.loan and position in each.loan.keys and each.has_key(position, key)
-            for each in self._copying.values()
-        )
+    def copy_ended(self) -> None:
+        if self._parked:
+            with self._lock:
+                self._woken |= self._parked
+                self._parked.clear()
 
-    def will_bring(self, position: int, key: bytes, patient: bool) -> bool:
-        """Whether a request that needs this key next should wait for a hint to bring it.
+    def park_behind_a_copy(self, placement: "VllmPlacement", start: int) -> bool:
+        """Put a hint aside until a copy ends, if a running one brings its next blocks."""
+        # Half a window, or a state from before the place where two chains part, is of no use.
+        whole, copies = self.shards.has_windows, (*self._copies(), *self.requests.loads())
+        if parked := any(copy.brings(placement.hashes, start, whole) for copy in copies):
+            self._parked.add(placement.hint)
+        return parked
 
-        If `patient`, a hint that the service has not answered yet counts too.
+    def will_bring(self, hashes: Sequence[bytes], start: int, patient: bool) -> bool:
+        """Whether a request should wait for a hint, whose next copy is all of blocks that it needs.
+
+        If `patient`, so it should for a hint that the service has not answered yet.
         """
+        if any(copy.brings(hashes, start, whole=True) for copy in self._copies()):
+            return True
         with self._lock:
             for hint, placement in self._running.items():
-                if hint.ended or not (hint.fill and placement.has_key(position, key)):
+                if hint.ended or hint in self._parked or not (fill := hint.fill) or fill.copying:
                     continue
-                if patient or hint.fill.in_host > max(position, hint.fill.copied_to):
+                ready = fill.in_host > max(start, fill.copied_to)
+                keys = range(fill.in_host if ready else len(placement.hashes))
+                if (ready or patient) and Copy(placement.hashes, keys).brings(hashes, start, ready):
                     self._woken.add(hint)
                     return True
-        return self.is_copying(position, key)
+        return False
 
     def reset(self) -> None:
         self._decline_all(_RESET)
+
+    def _copies(self) -> list[Copy]:
+        return [Copy(each.hashes, each.loan.keys) for each in self._copying.values() if each.loan]
 
     def _start(self, hint: DeviceHint, waiting: _Waiting) -> None:
         lora = hint.order.prompt.lora
@@ -187,7 +232,9 @@ class PrefixCache:
         if lora and waiting.revision and waiting.revision.result() != lora[2]:
             hint.decline(_NO_ADAPTER)
             return
-        placement = self._running[hint] = VllmPlacement(self, hint, waiting.lora)
+        placement = self._running[hint] = VllmPlacement(
+            self, hint, waiting.lora, bool(self._events)
+        )
         hint.start(placement)
 
     def _decline_all(self, cause: str) -> None:
@@ -196,7 +243,7 @@ class PrefixCache:
                 hint.decline(cause)
             for placement in self._copying.values():
                 placement.is_void = True
-            for hints in (self._waiting, self._running, self._woken):
+            for hints in (self._waiting, self._running, self._woken, self._parked):
                 hints.clear()
 
     def _give_up_on_a_step(self, hint: DeviceHint) -> None:
@@ -211,7 +258,7 @@ class VllmPlacement:
 
     streams = False
 
-    def __init__(self, cache: PrefixCache, hint: DeviceHint, lora: Any) -> None:
+    def __init__(self, cache: PrefixCache, hint: DeviceHint, lora: Any, has_events: bool) -> None:
         self._cache, self.hint, self._lora = cache, hint, lora
         self._prompt, self._shards = hint.order.prompt, cache.shards
         self.shards: Sequence[Shard] = self._shards.of()
@@ -222,15 +269,14 @@ class VllmPlacement:
             tokens = min(tokens, len(self._prompt.token_ids) - 1)
         stop = min(len(hint.order.span), tokens // self.key_size)
         self.span = hint.order.span.cut(0, stop - stop % self._shards.unit)
-        self._hashes = list(self._prompt.keys[: len(self.span)])
+        self.hashes = list(self._prompt.keys[: len(self.span)])
+        if not has_events:
+            self._prompt = replace(self._prompt, token_ids=(), media=())
         self.loan: Loan | None = None
         self.receipts: list[bool] = []
         # Set by a reset or a pause: the copy runs to its end, and its blocks are then freed.
         self.is_void = False
         cache.blocks.renew(self._match()[1])
-
-    def has_key(self, position: int, key: bytes) -> bool:
-        return position < len(self._hashes) and self._hashes[position] == key
 
     def next_load(self) -> LoadOrder | None:
         fill = self.hint.fill
@@ -246,9 +292,8 @@ class VllmPlacement:
         return self._match()[0]
 
     def borrow(self, start: int, stop: int) -> int | None:
-        cache, shards, key = self._cache, self._shards, self._hashes[start]
-        if cache.is_copying(start, key) or cache.requests.is_loading(start, key):
-            cache.wake(self.hint)
+        cache, shards = self._cache, self._shards
+        if cache.park_behind_a_copy(self, start):
             return None
         if not shards.has_windows:
             units = _LOAN_BYTES_A_RANK * shards.num_ranks // shards.bytes_of(shards.unit)
@@ -260,6 +305,9 @@ class VllmPlacement:
     def publish(self) -> None:
         assert self.loan
         self._cache.blocks.end(self.loan, publish=True)
+        start = self.loan.keys.start
+        if (self._shards.has_windows or not start) and self.match() <= start:
+            self.hint.decline(_NOT_SERVED)
 
     def give_back(self) -> None:
         assert self.loan
@@ -275,4 +323,4 @@ class VllmPlacement:
         """Nothing is pinned."""
 
     def _match(self) -> tuple[int, Sequence[Sequence[Any]]]:
-        return self._cache.blocks.match(self._hashes, len(self.span), self._shards)
+        return self._cache.blocks.match(self.hashes, len(self.span), self._shards)

@@ -23,7 +23,7 @@ from kvstore.integrations.vllm.messages import Handshake, LoadOrder, Step
 from kvstore.integrations.vllm.notices import Notices
 from kvstore.integrations.vllm.pace import LEAST_WAIT, Pace
 from kvstore.integrations.vllm.pins import Pins
-from kvstore.integrations.vllm.prefix_cache import PrefixCache
+from kvstore.integrations.vllm.prefix_cache import Copy, PrefixCache
 from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
 from kvstore.integrations.vllm.shapes import Shape
@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 # In a shorter prefill, the step's fixed cost hides the rate.
 _MEASURABLE_TOKENS = 128
 _ADAPTER_SECONDS = 1.0
+# However many hints it could join in turn, a request then loads its blocks itself.
+_JOIN_SECONDS = 5.0
 # What releases of vLLM call a request that must compute its whole prompt.
 _SKIPS = ("skip_reading_prefix_cache", "skip_reading_external_kv")
 
@@ -76,8 +78,8 @@ class SchedulerHalf:
         # Each with its request, and the keys that are being copied.
         self._loading: dict[str, tuple[Wanted, Any, range]] = {}
         self._loads: list[LoadOrder] = []
-        # Whether vLLM has been answered about a request, and found no room for it.
-        self._turned_away = False
+        # A request that vLLM has been answered about in this step, and has not admitted.
+        self._turned_away: Any = None
         self._short_of_blocks = False
         self.events: Events | None = None
 
@@ -127,11 +129,11 @@ class SchedulerHalf:
     def match(self, request: Any, computed_tokens: int) -> int | None:
         """Tokens past `computed_tokens` that every rank can load, or None to be asked again."""
         tokens = self._match(self._track(request), computed_tokens)
-        self._turned_away = tokens is not None
+        self._turned_away = None if tokens is None else request
         return tokens
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
-        request_id, self._turned_away = request.request_id, False
+        request_id, self._turned_away = request.request_id, None
         self._hint_blocks.mark_used(blocks.blocks)
         self._hints.mark_used(request.block_hashes)
         if not external_tokens:
@@ -160,19 +162,17 @@ class SchedulerHalf:
         has_events = self.events and self.events.pending and not self._loop.is_resting
         return self._cache.needs_a_step() or self.saves.pending or bool(has_events)
 
-    def is_loading(self, position: int, key: bytes) -> bool:
-        return any(
-            position in keys and request.block_hashes[position] == key
-            for _, request, keys in self._loading.values()
-        )
+    def loads(self) -> list[Copy]:
+        return [Copy(request.block_hashes, keys) for _, request, keys in self._loading.values()]
 
     def blocks_to_spare(self) -> int:
-        """What the admitted requests are about to need, or all if one found no room."""
+        """What requests are about to need, or all the blocks if a running one found none."""
         if self._short_of_blocks:
             return len(self._manager.block_pool.blocks)
-        admitted = [each.request for each in self._requests.values() if each.running]
-        admitted += [request for _, request, _ in self._loading.values()]
-        left = [max(each.num_tokens - each.num_computed_tokens, 0) for each in admitted]
+        requests = [each.request for each in self._requests.values() if each.running]
+        requests += [request for _, request, _ in self._loading.values()]
+        requests += [self._turned_away] if self._turned_away else []
+        left = [max(each.num_tokens - each.num_computed_tokens, 0) for each in requests]
         return sum(tokens // shape.block_size + 1 for tokens in left for shape in self._shapes)
 
     def plan_step(self, output: Any) -> Step:
@@ -190,18 +190,19 @@ class SchedulerHalf:
             if tracked.prefill:
                 self._time_prefill(tracked)
         if self._turned_away:
-            self._turned_away = False
-            self.make_way()
+            saves.make_way()
         saves.advance(output)
         self._fetches.end_step()
         loads, self._loads = self._loads, []
-        hint_loads, self._short_of_blocks = self._cache.plan_step(), False
+        hint_loads = self._cache.plan_step()
+        self._turned_away, self._short_of_blocks = None, False
         return Step(now, self._private, loads, hint_loads, saves.take_orders(), saves.overdue())
 
     def hear(self, output: Any) -> None:
         for request_id in output.finished_recving or ():
             if loading := self._loading.pop(request_id, None):
                 self._fetches.release(loading[0])
+                self._cache.copy_ended()
         for request_id in output.failed_recving:
             # If vLLM is set to recompute, it asks about the request again.
             if tracked := self._requests.get(request_id):
@@ -265,10 +266,10 @@ class SchedulerHalf:
         """It waits for a hint's copy of its next blocks, and then hits vLLM's own cache."""
         now = time.monotonic()
         tracked.ready_at = tracked.ready_at or now
+        waited, hashes = now - tracked.ready_at, tracked.request.block_hashes
         # A hint that shares the request's reads hears of them at about the same time.
-        patient = now - tracked.ready_at < LEAST_WAIT
-        next_key = tracked.request.block_hashes[tracked.local]
-        return self._cache.will_bring(tracked.local, next_key, patient)
+        patient = waited < LEAST_WAIT
+        return waited < _JOIN_SECONDS and self._cache.will_bring(hashes, tracked.local, patient)
 
     def _on_cache_emptied(self) -> None:
         self._hint_blocks.forget()
