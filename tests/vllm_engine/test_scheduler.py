@@ -4,7 +4,8 @@ import random
 import time
 
 import pytest
-from vllm.config import KVEventsConfig
+from vllm.config import KVEventsConfig, PoolerConfig
+from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
 from kvstore import ConfigError
@@ -299,3 +300,49 @@ def test_a_frozen_service_does_not_keep_the_device_pool(patient, service):
     service.thaw()
     engine.run()
     assert engine.free_blocks == 8
+
+
+@pytest.mark.parametrize("shared_tokens", [0, 48])
+def test_blocks_that_vllm_kept_from_an_adapters_old_weights_are_not_saved_as_the_new(
+    patient, service, scratch, caplog, shared_tokens
+):
+    (scratch / "a").mkdir()
+    engine, weights = patient(service), scratch / "a/adapter_model.bin"
+    old, new = (LoRARequest("a", number, str(scratch / "a")) for number in (1, 2))
+    weights.write_bytes(b"old")
+    engine.hit(prompt(50), lora_request=old)
+    weights.write_bytes(b"retrained")
+    # The stand-in keeps the old weights, so whatever follows a stale hit is the old adapter's KV.
+    engine.model.weights = 0 if shared_tokens else 7
+    tokens = prompt(shared_tokens) + prompt(100 - shared_tokens, 1)
+    request = engine.add(tokens, lora_request=new)
+    engine.run()
+    assert engine.began_at[request.request_id] == shared_tokens
+    assert ("reloaded with other weights" in caplog.text) == bool(shared_tokens)
+    fresh = patient(service)
+    fresh.model.weights = engine.model.weights = 7
+    assert fresh.hit(tokens, lora_request=new) == (0 if shared_tokens else 96)
+
+    # A reset empties vLLM's cache, and its hits can be trusted again.
+    engine.hit(prompt(50, 2), lora_request=new)
+    engine.add(prompt(100, 2), lora_request=new)
+    engine.run()
+    assert fresh.hit(prompt(100, 2), lora_request=new) == 96
+
+
+@pytest.mark.parametrize(("pooling", "hit"), [("MEAN", 0), ("CLS", 0), ("LAST", 48)])
+def test_pooling_that_needs_every_token_skips_the_cache(patient, service, caplog, pooling, hit):
+    pooler = PoolerConfig(seq_pooling_type=pooling)
+    engine = patient(service, options={"runner": "pooling", "pooler_config": pooler})
+    assert [engine.hit(prompt(50)), engine.hit(prompt(50))] == [0, hit]
+    assert ("its pooling needs every token" in caplog.text) == (not hit)
+
+
+def test_a_request_without_the_required_salt_is_served_with_one_warning(
+    patient, start_service, caplog
+):
+    service = start_service(require_salt=True)
+    engine = patient(service)
+    assert [engine.hit(prompt(50)) for _ in range(2)] == [0, 0]
+    assert [engine.hit(prompt(50), cache_salt="a") for _ in range(2)] == [0, 48]
+    assert caplog.text.count("require_salt") == 1

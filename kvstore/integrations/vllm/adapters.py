@@ -22,6 +22,8 @@ class Adapters:
         self._first_seen: dict[tuple[int, str, str], str | None] = {}
         # vLLM's latest request to load each name and path.
         self._loaded: dict[tuple[str, str], Any] = {}
+        # For each name and path, the revision of each id whose blocks vLLM's cache may hold.
+        self._cached: dict[tuple[str, str], dict[int, Future[str | None]]] = {}
 
     def revision(self, lora: Any) -> Future[str | None]:
         """None if we cannot tell which weights vLLM has loaded, so that nothing is cached."""
@@ -35,6 +37,21 @@ class Adapters:
 
     def loaded(self, name: str, path: str) -> Any:
         return self._loaded.get((name, path))
+
+    def mark_cached(self, lora: Any, revision: Future[str | None]) -> None:
+        """Blocks of this adapter are about to enter vLLM's prefix cache."""
+        self._cached.setdefault((lora.lora_name, lora.lora_path), {})[lora.lora_int_id] = revision
+
+    def is_mixed(self, lora: Any) -> bool:
+        """Whether a hit in vLLM's own cache, which knows only names and paths, may be stale."""
+        revisions = self._cached.get((lora.lora_name, lora.lora_path), {}).values()
+        if len(revisions) < 2:
+            return False
+        known = {each.result() if each.done() else None for each in revisions}
+        return None in known or len(known) > 1
+
+    def forget_cached(self) -> None:
+        self._cached.clear()
 
     def announce_again(self) -> None:
         for (name, path), lora in list(self._loaded.items()):

@@ -229,9 +229,11 @@ class PrefixCache:
         lora = hint.order.prompt.lora
         if hint.ended:
             return
-        if lora and waiting.revision and waiting.revision.result() != lora[2]:
-            hint.decline(_NO_ADAPTER)
-            return
+        if lora and waiting.revision:
+            if waiting.revision.result() != lora[2]:
+                hint.decline(_NO_ADAPTER)
+                return
+            self._adapters.mark_cached(waiting.lora, waiting.revision)
         placement = self._running[hint] = VllmPlacement(
             self, hint, waiting.lora, bool(self._events)
         )

@@ -26,7 +26,7 @@ from kvstore.integrations.vllm.pins import Pins
 from kvstore.integrations.vllm.prefix_cache import Copy, PrefixCache
 from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
-from kvstore.integrations.vllm.shapes import Shape
+from kvstore.integrations.vllm.shapes import Shape, why_uncacheable
 from kvstore.integrations.vllm.shards import Shards
 from kvstore.keys import Span
 from kvstore.rpc.link import Identity
@@ -51,6 +51,8 @@ class _Tracked:
     arrived: float = field(default_factory=time.monotonic)
     # The leading keys that vLLM has on the device.
     local: int = 0
+    # The tokens that it loaded through us, since it last had no blocks.
+    loaded: int = 0
     # When its blocks were first ready to be loaded.
     ready_at: float | None = None
     load_failed: bool = False
@@ -67,6 +69,10 @@ class SchedulerHalf:
         self._size = settings.block_size
         self._loads_on = vllm_config.kv_transfer_config.is_kv_consumer
         self._saves_on = vllm_config.kv_transfer_config.is_kv_producer
+        if cause := why_uncacheable(vllm_config):
+            log.warning("kvstore neither loads nor saves for this engine: %s", cause)
+            self._loads_on = self._saves_on = False
+        self._warned: set[str] = set()
         self._pace = Pace(
             settings.prefetch_timeout, "prefetch_timeout" in settings.model_fields_set
         )
@@ -136,10 +142,14 @@ class SchedulerHalf:
         request_id, self._turned_away = request.request_id, None
         self._hint_blocks.mark_used(blocks.blocks)
         self._hints.mark_used(request.block_hashes)
+        tracked = self._requests[request_id]
+        tracked.loaded += external_tokens
+        if tracked.revision:
+            self._adapters.mark_cached(request.lora_request, tracked.revision)
         if not external_tokens:
             self._fetches.drop(request_id)
             return
-        local = self._requests[request_id].local
+        local = tracked.local
         keys = range(local, local - -external_tokens // self._size)
         wanted = self._fetches.detach(request_id)
         self._loading[request_id] = wanted, request, keys
@@ -185,7 +195,7 @@ class SchedulerHalf:
             if not tracked.running:
                 tracked.running = True
                 tracked.prefill = now, request.num_tokens - request.num_computed_tokens
-                if self._saves_on and not tracked.stale:
+                if self._saves_on and not (tracked.stale or self._hit_is_doubtful(tracked)):
                     saves.begin(request, partial(self._span, tracked))
             if tracked.prefill:
                 self._time_prefill(tracked)
@@ -246,6 +256,7 @@ class SchedulerHalf:
     def _match(self, tracked: _Tracked, computed_tokens: int) -> int | None:
         request = tracked.request
         tracked.running = tracked.stale = False  # vLLM asks only about a request with no KV.
+        tracked.loaded = 0
         local = tracked.local = computed_tokens // self._size
         wanted = self._fetches.get(request.request_id)
         if wanted is None or wanted.start > local:  # Preempted, or its device hit has shrunk.
@@ -271,8 +282,27 @@ class SchedulerHalf:
         patient = waited < LEAST_WAIT
         return waited < _JOIN_SECONDS and self._cache.will_bring(hashes, tracked.local, patient)
 
+    def _hit_is_doubtful(self, tracked: _Tracked) -> bool:
+        """Whether it starts from blocks that another revision of its adapter may have left."""
+        request = tracked.request
+        has_own_hit = request.num_computed_tokens > tracked.loaded
+        if not (tracked.revision and has_own_hit and self._adapters.is_mixed(request.lora_request)):
+            return False
+        self._warn_once(
+            f"adapter {request.lora_request.lora_name!r} was reloaded with other weights, and vLLM"
+            " may serve the old ones' blocks. Requests that hit those are not saved: reset vLLM's"
+            " prefix cache"
+        )
+        return True
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)
+
     def _on_cache_emptied(self) -> None:
         self._hint_blocks.forget()
+        self._adapters.forget_cached()
         self._cache.reset()
 
     def _announce_adapter(self, adapter: tuple[str, str, str]) -> None:
@@ -309,8 +339,14 @@ class SchedulerHalf:
         return self._fetches.add(request.request_id, start, span, request.priority)
 
     def _span(self, tracked: _Tracked, start: int, stop: int) -> Span | None:
-        """None while, or if, we cannot tell which adapter made its KV."""
-        request = tracked.request
+        """None if the service would refuse it, or while we cannot tell which adapter made it."""
+        request, link = tracked.request, self._attachment and self._attachment.last_link
+        if link and link.require_salt and not request.cache_salt:
+            self._warn_once(
+                "the service has require_salt set, so requests without a cache_salt are neither"
+                " loaded nor saved"
+            )
+            return None
         hashes = request.block_hashes
         span = Span(
             hashes[start:stop], hashes[start - 1] if start else None, bool(request.cache_salt)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from vllm import envs
+
 from kvstore.errors import ConfigError
 
 # Up to 0.33 a layer's spec says how its blocks are managed, and later its group's manager does.
@@ -69,6 +71,16 @@ def read_shapes(vllm_config: Any, kv_cache_config: Any) -> list[Shape]:
         if found:
             raise refusal(problem)
     return shapes
+
+
+def why_uncacheable(vllm_config: Any) -> str | None:
+    """Why a hit would change this engine's answers, so that vLLM keeps no prefix cache either."""
+    model = vllm_config.model_config
+    if model.pooler_config and not model.is_prefix_caching_supported:
+        return "its pooling needs every token's hidden state, and a hit would skip some"
+    if envs.VLLM_BATCH_INVARIANT and not vllm_config.cache_config.enable_prefix_caching:
+        return "it is batch-invariant without prefix caching, and a hit could change its results"
+    return None
 
 
 def refusal(problem: str) -> ConfigError:
