@@ -1,7 +1,7 @@
 """Text that comes from people or goes to them: files, sizes, durations, names and URLs."""
 
-import codecs
 import difflib
+import json
 import math
 import re
 from collections.abc import Iterable
@@ -28,18 +28,33 @@ def read_text(path: str | PathLike[str]) -> str:
 def decode(data: bytes, source: str) -> str:
     """UTF-8 or UTF-16, with or without a byte order mark, with any line ends."""
     try:
-        return re.sub("\r\n?", "\n", data.decode(encoding_of(data)))
+        return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{source}, line {line}: not UTF-8 text; save it as UTF-8") from None
 
 
-def encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
+def without_comments(text: str) -> list[str]:
+    """Each line, without the space around it, and without a `#` that starts a word and the rest."""
+    return [re.sub(r"(^|\s)#.*", "", line).strip() for line in text.split("\n")]
+
+
+def read_tokens(path: str | PathLike[str]) -> list[str]:
+    """One a line, so that an old and a new one can overlap while clients change over."""
+    tokens = list(filter(None, without_comments(read_text(path))))
+    if not tokens:
+        raise ValueError(f"{path} is empty, or has only comments, which start with #")
+    if not all(token.isascii() and token.isprintable() for token in tokens):
+        raise ValueError(f"a token in {path} is not printable ASCII")
+    return tokens
+
+
+def read_password(path: str | PathLike[str]) -> str:
+    """A password may hold a `#` anywhere, so only lines beside it can be comments."""
+    if not (text := read_text(path).strip()):
+        raise ValueError(f"the password file {path} is empty")
+    lines = [line for line in map(str.strip, text.split("\n")) if line and line[0] != "#"]
+    return lines[0] if len(lines) == 1 else text
 
 
 def parse_size(value: object) -> int:

@@ -11,7 +11,7 @@ import click
 
 from kvstore.cli.output import json_option, parsed_by
 from kvstore.rpc.admin_client import AdminClient
-from kvstore.text import decode, parse_duration, read_text
+from kvstore.text import decode, parse_duration, read_text, read_tokens, without_comments
 
 Command = Callable[..., None]
 
@@ -72,7 +72,7 @@ def with_client(command: Command) -> Command:
     def run(service: str | None, token_file: str | None, **options: Any) -> None:
         names = ("ca_file", "cert_file", "key_file", "server_name")
         tls = {name: options.pop(name) for name in names}
-        token = read_text(token_file).strip().partition("\n")[0] if token_file else None
+        token = read_tokens(token_file)[0] if token_file else None
         with AdminClient(service, token=token, **tls) as client:
             command(client, **options)
 
@@ -122,7 +122,7 @@ def _add(options: list[Any], command: Command) -> Command:
 
 def _items(text: str, option: str, pattern: str, expected: str) -> list[str]:
     items = []
-    for number, line in enumerate(text.lower().splitlines(), 1):
+    for number, line in enumerate(without_comments(text.lower()), 1):
         for word in re.findall(r"""[^\s,;\[\]"']+""", line):
             if not (match := re.fullmatch(pattern, word)):
                 raise ValueError(f"{option}, line {number}: {word[:80]!r} is not {expected}")

@@ -2,12 +2,13 @@
 
 import hashlib
 import logging
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from typing import Any
 
 from kvstore.errors import ConflictError, LimitError, NotFoundError, UnavailableError
-from kvstore.index import Table
+from kvstore.index import Block, Table
 from kvstore.keys import Span
+from kvstore.mode import Mode
 from kvstore.namespace import Namespace
 from kvstore.node import redis_admin
 from kvstore.node.hints import Hint
@@ -49,16 +50,22 @@ async def pin(
         raise ValueError(f"a pin's lifetime is over 0 and at most a year, not {lifetime} s")
     if not span.keys:
         raise ValueError(f"the prompt is shorter than a block, {target.recipe.block_size} tokens")
+    if node.mode is Mode.OFF:
+        raise ConflictError("the service's mode is off, so nothing can be pinned: turn it on first")
     if len(node.holds.pins) >= _MAX_PINS:
         raise LimitError(f"there are {_MAX_PINS} pins already: unpin some")
     ids = "".join(namespace.id for namespace in target.namespaces)
     name = hashlib.sha256(ids.encode() + span.keys[-1]).hexdigest()[:12]
     size = sum(len(each.reach.needed(len(span))) * each.slot_bytes for each in target.namespaces)
     node.holds.check_pin(name, size)
-    hint = Hint(node, name, target, span, lambda chains: node.holds.add_pin(name, chains, lifetime))
+
+    def keep(chains: Sequence[Sequence[Block]]) -> None:
+        if any(chains):  # Otherwise an earlier pin of this prompt stays as it is.
+            node.holds.add_pin(name, chains, lifetime)
+
+    hint = Hint(node, name, target, span, keep)
     await hint.run(for_device=None, timeout=timeout, priority=0)
     if not hint.state.num_blocks:
-        node.holds.drop_pin(name)
         raise NotFoundError(f"no block of the prompt could be had ({hint.state.reason}) to pin")
     pinned = describe_pin(name, node.holds.pins[name])
     return {"pin": pinned, "total_blocks": len(span), "reason": hint.state.reason}

@@ -76,6 +76,8 @@ class Hint:
             else:
                 self._set_state("device", on_device)
         finally:
+            if not self.state.reason:  # It failed, or the service is stopping.
+                self._set_state("host", Progress(reason=Reason.CANCELLED))
             if self._fetch:
                 self._fetch.release()
             self._span, self._fetch = Span([]), None

@@ -12,7 +12,7 @@ from redis.retry import Retry
 
 from kvstore.config import CacheConfig
 from kvstore.errors import ConfigError
-from kvstore.text import read_text, redact_url
+from kvstore.text import read_password, redact_url
 
 # A host and a port, or a Unix socket's path and 0.
 Place = tuple[str, int]
@@ -26,13 +26,13 @@ class _Login(redis.CredentialProvider):
             raise ConfigError(f"redis_url has a password, and so does {file}: keep one")
         self._user, self._file = user, file
         try:
-            self.password = _read_password(file) if file else password or ""
+            self.password = read_password(file) if file else password or ""
         except ValueError as error:
             raise ConfigError(str(error)) from None
 
     def get_credentials(self) -> tuple[str] | tuple[str, str]:
         try:
-            self.password = _read_password(self._file) if self._file else self.password
+            self.password = read_password(self._file) if self._file else self.password
         except ValueError as error:
             raise redis.AuthenticationError(str(error)) from None
         return (self._user, self.password) if self._user else (self.password,)
@@ -123,9 +123,3 @@ def _parse(url: str) -> tuple[list[Place], str | None, dict[str, Any]]:
         seeds.append((host.hostname or "localhost", host.port or (26379 if sentinel else 6379)))
     options = dict(parse_url(f"{scheme}://{login}{at}localhost/{path}?{parts.query}"))
     return seeds, name and unquote(name), options
-
-
-def _read_password(file: Path) -> str:
-    if not (password := read_text(file).strip()):
-        raise ValueError(f"the password file {file} is empty")
-    return password

@@ -11,7 +11,7 @@ import grpc
 from kvstore.address import Address
 from kvstore.config import CacheConfig
 from kvstore.errors import ConfigError
-from kvstore.text import read_text
+from kvstore.text import read_text, read_tokens
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,10 @@ class _TokenFile:
 
     def _load(self) -> set[bytes]:
         """Digests, so that the time a comparison takes says nothing about a token."""
-        return set(map(_digest, _read_tokens(self._setting, self._path)))
+        try:
+            return set(map(_digest, read_tokens(self._path)))
+        except ValueError as error:
+            raise ConfigError(f"{self._setting}: {error}") from None
 
 
 def server_credentials(config: CacheConfig) -> grpc.ServerCredentials | None:
@@ -138,17 +141,9 @@ def _read(setting: str, path: Path) -> str:
         raise ConfigError(f"{setting}: {error}") from None
     if not text.strip():
         raise ConfigError(f"{setting}: {path} is empty")
-    if setting.startswith("tls") and "-----BEGIN" not in text:
+    if "-----BEGIN" not in text:
         raise ConfigError(f"{setting}: {path} is not in PEM format")
     return text
-
-
-def _read_tokens(setting: str, path: Path) -> list[str]:
-    """One a line, so that an old and a new one can overlap while clients change over."""
-    tokens = [line.strip() for line in _read(setting, path).splitlines() if line.strip()]
-    if not all(token.isascii() and token.isprintable() for token in tokens):
-        raise ConfigError(f"{setting}: a token in {path} is not printable ASCII")
-    return tokens
 
 
 def _digest(token: str) -> bytes:

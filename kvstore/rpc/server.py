@@ -19,6 +19,7 @@ from grpc_reflection.v1alpha import reflection
 from kvstore.address import Address, default_address
 from kvstore.config import CacheConfig
 from kvstore.errors import ConfigError
+from kvstore.memory import volunteer_for_oom_kill
 from kvstore.node.hints import Hints
 from kvstore.node.logs import configure_logging
 from kvstore.node.metrics import serve_metrics
@@ -50,6 +51,7 @@ def serve(
     configure_logging(config.log_format, config.log_level)
     # The Redis threads need the GIL between two values, and would wait 5 ms for it by default.
     sys.setswitchinterval(0.0005)
+    volunteer_for_oom_kill()
     asyncio.run(_serve(config, on_ready, wanted))
 
 
@@ -78,7 +80,7 @@ async def _serve(
             maximum_concurrent_rpcs=4 * config.max_prefetches + 1024,
         )
         # Bound before the arena is made, so that a clash fails before taking any memory.
-        bound, engine_sockets = _bind(server, addresses, config, stack)
+        bound, engine_sockets, files = _bind(server, addresses, config, stack)
         node = Node(config)
         stack.callback(node.close)
         hints = Hints(node)
@@ -96,6 +98,8 @@ async def _serve(
         def problem() -> str:
             if stopping.is_set():
                 return "stopping"
+            for path in (path for each in files for path in each.lost()):
+                return f"the socket {path} has been deleted, so nobody new can connect to it"
             return "a worker is stuck or has crashed" if node.broken or hints.tasks.crashed else ""
 
         for sock in engine_sockets:
@@ -114,8 +118,10 @@ async def _serve(
         healthy = True
         while wanted() and not stopping.is_set():
             await asyncio.sleep(_WATCH_SECONDS)
-            if healthy == bool(problem()):
+            if healthy == bool(found := problem()):
                 healthy = not healthy
+                if found and not stopping.is_set():
+                    log.error("%s: restart the service", found)
                 await _set_health(checks, names, healthy)
         stopping.set()
         log.info("stopping")
@@ -125,10 +131,10 @@ async def _serve(
 
 def _bind(
     server: grpc.aio.Server, addresses: list[Address], config: CacheConfig, stack: AsyncExitStack
-) -> tuple[list[str], list[socket.socket]]:
-    """The addresses as bound, and the engines' listening sockets."""
+) -> tuple[list[str], list[socket.socket], list[sockets.SocketFiles]]:
+    """The addresses as bound, the engines' listening sockets, and the Unix sockets' files."""
     credentials = server_credentials(config)
-    bound, engine_sockets = [], []
+    bound, engine_sockets, files = [], [], []
     for address in addresses:
         if address.path:
             with sockets.claiming(address, int(config.socket_mode, 8)):
@@ -137,7 +143,8 @@ def _bind(
                 sock.listen(128)
                 engine_sockets.append(sock)
                 server.add_insecure_port(f"unix:{address.path}")
-                stack.callback(sockets.remove_later(address))
+                files.append(sockets.SocketFiles(address))
+                stack.callback(files[-1].remove)
             bound.append(str(address))
             continue
         try:
@@ -154,7 +161,7 @@ def _bind(
                 f"cannot listen on {address}: check the TLS key and certificate"
             ) from None
         bound.append(f"{address.host}:{port}")
-    return bound, engine_sockets
+    return bound, engine_sockets, files
 
 
 def _try_port(address: Address) -> None:

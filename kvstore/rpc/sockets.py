@@ -4,7 +4,7 @@ import fcntl
 import os
 import socket
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -33,17 +33,29 @@ def claiming(address: Address, mode: int) -> Iterator[None]:
             raise ConfigError(f"cannot listen on {address}: {error.strerror}") from None
 
 
-def remove_later(address: Address) -> Callable[[], None]:
-    """Removes the sockets that are there now, and not those of a successor."""
-    bound = {path: os.stat(path) for path in (address.path, address.engine_socket)}
+class SocketFiles:
+    """The files of an address that has just been bound, as distinct from a successor's."""
 
-    def remove() -> None:
-        for path, ours in bound.items():
+    def __init__(self, address: Address) -> None:
+        self._bound = {path: _identity(path) for path in (address.path, address.engine_socket)}
+
+    def lost(self) -> list[str]:
+        """Those that have been deleted or replaced, so that nobody new can connect."""
+        return [path for path, ours in self._bound.items() if _identity(path) != ours]
+
+    def remove(self) -> None:
+        for path in self._bound.keys() - self.lost():
             with suppress(OSError):
-                if os.stat(path).st_ctime_ns == ours.st_ctime_ns:
-                    os.unlink(path)
+                os.unlink(path)
 
-    return remove
+
+def _identity(path: str) -> tuple[int, int] | None:
+    """A bound socket keeps its inode from being reused, and a `chmod` does not change that."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
 
 
 def _remove_if_dead(path: str) -> None:

@@ -10,8 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvstore.text import encoding_of
-
 
 @dataclass
 class Trace:
@@ -54,10 +52,11 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
         with open(path, "rb") as file:
             data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             # What cannot be decoded is harmless in an extra field, and is no JSON elsewhere.
-            text = io.TextIOWrapper(data, encoding_of(data.peek(2)), "surrogateescape")
+            text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "surrogateescape")
             for number, line in enumerate(text, 1):
                 # Files that were joined have a byte order mark on later lines too.
-                if line := line.strip().strip("\ufeff\x1a"):
+                line = line.strip().strip("\ufeff\x1a")
+                if line and not line.startswith("#"):
                     yield number, line
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError):
         raise ValueError(f"{path} is damaged or cut short after line {number}") from None
