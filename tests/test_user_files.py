@@ -55,5 +55,5 @@ def test_files_of_token_ids_and_traces_may_have_comments(open_store, start_servi
     save(store, store.keys(tokens(2)))
     (scratch / "ids").write_text(f"# 2 blocks\n{tokens(2)[:20]}  # 20 so far\n{tokens(2)[20:]}")
     assert service.json("lookup", "--tokens-file", scratch / "ids")["num_blocks"] == 2
-    (scratch / "trace").write_text('# From May\n{"hash_ids": [1, 2, "#3"]}\n')
+    (scratch / "trace").write_text('# From May\n// to June\n{"hash_ids": [1, 2, "#3"]}\n')
     assert read_trace(str(scratch / "trace")).distinct_blocks == 3

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.config import KVEventsConfig
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.request import RequestStatus
 
 from kvstore import ConfigError
@@ -242,3 +243,11 @@ def test_shapes_that_cannot_be_served_rightly_are_refused_at_start(start, servic
         start(service, layers=[attention("RSWA", {"rswa_window": 32})])
     with pytest.raises(ConfigError, match="offload_dtype int8 cannot be used here"):
         start(service, offload_dtype="int8", calculate_kv_scales=True)
+
+
+def test_a_prompt_that_attends_both_ways_is_refused_at_start(model, service):
+    vllm_config = make_config(model, transfer_config(service=service.address))
+    layers = vllm_config.compilation_config.static_forward_context
+    layers["model.layers.0.attn"] = object.__new__(PrefillPrefixLMAttention)
+    with pytest.raises(ConfigError, match="not causal"):
+        Engine(vllm_config)

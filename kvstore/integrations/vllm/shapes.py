@@ -47,10 +47,13 @@ def read_shapes(vllm_config: Any, kv_cache_config: Any) -> list[Shape]:
     shapes = list(map(_read_shape, kv_cache_config.kv_cache_groups))
     parallel, specs = vllm_config.parallel_config, [s for x in shapes for s in x.specs.values()]
     recurrent = any(shape.recurrent for shape in shapes)
+    layers = vllm_config.compilation_config.static_forward_context.values()
     problems = {
         "it has no KV cache": not shapes,
         "its attention is not causal": (
             any(getattr(spec, "non_causal", False) for spec in specs)
+            # From 0.35 on only the layer says so, and only a worker has the layers.
+            or any(type(layer).__name__ == "PrefillPrefixLMAttention" for layer in layers)
             or not getattr(vllm_config.model_config.hf_text_config, "is_causal", True)
         ),
         "context parallelism splits its blocks across ranks": (

@@ -56,7 +56,7 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(text, 1):
                 # Files that were joined have a byte order mark on later lines too.
                 line = line.strip().strip("\ufeff\x1a")
-                if line and not line.startswith("#"):
+                if line and not line.startswith(("#", "//")):
                     yield number, line
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError):
         raise ValueError(f"{path} is damaged or cut short after line {number}") from None
