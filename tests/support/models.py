@@ -1,5 +1,6 @@
 """Small random models of transformers' real architectures."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -70,6 +71,13 @@ def make_model(kind="llama", seed=0, **settings):
         kind, **SIZES | shape | SETTINGS.get(kind, {}) | settings
     )
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def letter_tokenizer():
+    """Token n is character n."""
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(200)}, []))
+    letters.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
 
 
 def record_steps(model):

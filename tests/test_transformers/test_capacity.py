@@ -3,13 +3,11 @@
 import pickle
 
 import pytest
-import tokenizers
 import torch
-import transformers
 
 import kvstore
 from kvstore.integrations.transformers import StaticKVCache
-from support.models import GREEDY, PROMPT, make_model, pad_left, record_steps
+from support.models import GREEDY, PROMPT, letter_tokenizer, make_model, pad_left, record_steps
 
 MODEL, START = make_model(), PROMPT[:, :50]
 ALL = MODEL.generate(START, **GREEDY)[0].tolist()
@@ -83,11 +81,7 @@ def test_each_row_of_a_batch_has_its_own_reason(wrap):
 
 
 def test_a_stop_string_on_the_last_token_that_fits_is_a_stop(wrap):
-    # Token n is character n.
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(n): n for n in range(200)}, []))
-    letters.decoder = tokenizers.decoders.Fuse()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
-    cached = wrap(MODEL, blocks=4)
+    cached, tokenizer = wrap(MODEL, blocks=4), letter_tokenizer()
     output = cached.generate(START, stop_strings=[chr(ALL[64])], tokenizer=tokenizer, **GREEDY)
     assert (output[0].tolist(), cached.finish_reasons) == (ALL[:65], ["stop"])
 

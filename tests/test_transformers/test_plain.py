@@ -74,16 +74,6 @@ def test_what_cannot_be_served_rightly_is_refused(wrap):
     ):
         with pytest.raises(ValueError, match=message):
             wrap(model)
-    cached = wrap(make_model())
-    for prompt, options, message in (
-        (PROMPT.repeat(2, 1), {}, "needs a StaticKVCache"),
-        (PROMPT, {"attention_mask": (torch.arange(70) > 3)[None]}, "padded"),
-        (PROMPT, {"prompt_lookup_num_tokens": 3}, "prompt_lookup_num_tokens"),
-        (PROMPT, {"cache_implementation": "static"}, "cache_implementation"),
-        (PROMPT, {"labels": PROMPT}, "labels"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            cached.generate(prompt, **options)
 
 
 def test_the_example_engine_batches_and_reuses(service, example_engine):

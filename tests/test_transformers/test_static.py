@@ -161,13 +161,5 @@ def test_bad_settings_and_batches_are_refused(wrap, tmp_path):
         wrap(make_model(), cache=StaticKVCache(model, **SIZES))
     with pytest.raises(kvstore.ConfigError, match="cache_dtype is int8, but the KV is float32"):
         wrap(model, config={"cache_dtype": "int8"})
-    with pytest.raises(ValueError, match="no position_ids"):
-        wrap(make_model("bloom"), static={}).generate(**pad_left(*ROWS))
-    cached = wrap(model, static={})
-    for options, message in (
-        ({"num_beams": 4}, "4 rows, with beams, but max_batch_size is 3"),
-        ({"attention_mask": (torch.arange(70) < 60)[None]}, "only on the left"),
-        ({"attention_mask": (torch.arange(70) != 5)[None]}, "only on the left"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            cached.generate(PROMPT, **options)
+    with pytest.raises(ValueError, match="4 rows, with beams, but max_batch_size is 3"):
+        wrap(model, static={}).generate(PROMPT, num_beams=4)

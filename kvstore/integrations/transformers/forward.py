@@ -18,6 +18,13 @@ def with_cache(model: Any, cache: Any) -> dict[str, Any]:
     return {name: cache, "use_cache": True}
 
 
+def forget_images(model: Any) -> None:
+    """Qwen-VL and its kin shift positions by their last call's images, if the cache has tokens."""
+    for module in model.modules():
+        if "rope_deltas" in vars(module):
+            module.rope_deltas = None
+
+
 @torch.no_grad()
 def feed(model: Any, cache: Any, token_ids: list[int], start: int) -> None:
     """Add one row of tokens to a cache that holds `start` of them."""

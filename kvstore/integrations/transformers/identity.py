@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import xxhash
 
+from kvstore.integrations.transformers import adapters
+
 _NOT_ABOUT_KV = ("_name_or_path", "transformers_version", "_commit_hash", "use_cache")
 
 
@@ -15,11 +17,12 @@ def model_name(model: Any) -> str:
     return os.path.basename(os.path.abspath(name)) if os.path.isdir(name) else name
 
 
-def check_mode(model: Any) -> None:
+def unsafe_mode(model: Any) -> str | None:
     if model.training:
-        raise ValueError("dropout would change the KV: call model.eval() first")
+        return "dropout would change the KV: call model.eval() first"
     if torch.is_autocast_enabled(model.device.type):
-        raise ValueError("autocast would change the KV: load the model in that dtype instead")
+        return "autocast would change the KV: load the model in that dtype instead"
+    return None
 
 
 def check_prefixes_are_reusable(model: Any) -> None:
@@ -31,29 +34,44 @@ def check_prefixes_are_reusable(model: Any) -> None:
     looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if looks_ahead or not getattr(config, "is_causal", True):
         raise ValueError("this model's attention is not causal, so prefixes differ")
+    adapters.check_adapters(model)
 
 
 def hash_model(model: Any) -> str:
     config = {k: v for k, v in model.config.to_dict().items() if k not in _NOT_ABOUT_KV}
     digest = xxhash.xxh3_128(
-        json.dumps([config, _adapter_state(model)], sort_keys=True, default=str).encode()
+        json.dumps([config, adapters.layer_switches(model)], sort_keys=True, default=str).encode()
     )
+    if settings := adapters.settings_outside_weights(model):
+        digest.update(json.dumps(settings, skipkeys=True, default=_stable_form).encode())
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, torch.Tensor):
             digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            digest.update(
-                tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
-            )
+            digest.update(_bytes(tensor))
     return digest.hexdigest()
 
 
 def weights_state(model: Any) -> object:
-    """Cheap, and different once a parameter is replaced or written or an adapter is switched."""
-    parameters = [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in model.parameters()]
-    return parameters, _adapter_state(model)
+    """Cheap, and different once a weight is replaced or written, or an adapter changes."""
+    saved_buffers = [
+        buffer
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+    versions = [
+        (each.data_ptr(), 0 if each.is_inference() else each._version)
+        for each in (*model.parameters(), *saved_buffers)
+    ]
+    return versions, adapters.adapter_state(model)
 
 
-def _adapter_state(model: Any) -> list[str]:
-    fields = ("_active_adapter", "_disable_adapters", "scaling")
-    adapted = [vars(module) for module in model.modules() if "base_layer" in module._modules]
-    return [str([module.get(field) for field in fields]) for module in adapted]
+def _bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
+def _stable_form(value: object) -> object:
+    """For JSON, and the same in every process: no addresses, and no set's order."""
+    if isinstance(value, torch.Tensor):
+        return xxhash.xxh3_128_hexdigest(_bytes(value.to_dense()))
+    return sorted(map(str, value)) if isinstance(value, set) else type(value).__name__

@@ -1,8 +1,9 @@
 """A model whose `generate` starts from the longest stored prefix, and saves what it computes."""
 
+import logging
 import threading
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -13,16 +14,17 @@ from kvstore.engine.job import Job
 from kvstore.engine.store import Store
 from kvstore.engine.tensor_store import TensorStore
 from kvstore.errors import CapacityError, ConfigError
-from kvstore.integrations.transformers import identity
+from kvstore.integrations.transformers import adapters, identity
 from kvstore.integrations.transformers.call import Call
 from kvstore.integrations.transformers.finish import Finish
-from kvstore.integrations.transformers.forward import feed, with_cache
+from kvstore.integrations.transformers.forward import feed, forget_images, with_cache
 from kvstore.integrations.transformers.opening import open_blocks
 from kvstore.integrations.transformers.parts import (
     State,
     find_parts,
     new_cache,
     resumes_many_tokens,
+    trim_windows,
 )
 from kvstore.integrations.transformers.staged import Staged
 from kvstore.integrations.transformers.states import States
@@ -30,6 +32,8 @@ from kvstore.integrations.transformers.static import StaticKVCache, set_length
 from kvstore.integrations.transformers.static_layer import check_rows
 from kvstore.keys import RequestKeys
 from kvstore.results import PrefetchResult
+
+log = logging.getLogger(__name__)
 
 _MAMBA_CACHE_MODES = ("all", "align", "none")
 # A model that must go on from a state token by token starts afresh if more than these are left.
@@ -74,7 +78,8 @@ class CachedModel:
         _check_state_settings(mamba_cache_mode, self._state_size, config.block_size)
         if cache is not None and getattr(cache, "_model", None) is not model:
             raise ValueError("cache must be a StaticKVCache that was made for this model")
-        identity.check_mode(model)
+        if problem := identity.unsafe_mode(model):
+            raise ValueError(problem)
         identity.check_prefixes_are_reusable(model)
         samples = find_parts(model)
         recurrent = any(isinstance(part, State) for part in samples)
@@ -82,6 +87,8 @@ class CachedModel:
         self._state_mode = mamba_cache_mode if recurrent else None
         self._single_steps = recurrent and not resumes_many_tokens(model, samples)
         self._weights = identity.weights_state(model)
+        self._invocations = adapters.invocations(model)
+        self._logged_skips: set[str] = set()
         self._lock = threading.Lock()
         self._blocks = open_blocks(model, samples, cache, config, name, self._state_size)
         self.store: Store | TensorStore = self._blocks.store
@@ -104,39 +111,20 @@ class CachedModel:
     ) -> Any:
         """As `model.generate`, but it ends when the cache is full.
 
-        A prompt that cannot fit raises CapacityError, before the model runs.
+        A prompt that cannot fit raises CapacityError, before the model runs. A call that stored
+        KV could change goes to `model.generate` as it is, and `last_hit.detail` says why.
         """
-        identity.check_mode(self.model)
-        if identity.weights_state(self.model) != self._weights:
-            raise ValueError("the weights or adapters have changed: make a new CachedModel")
-        if self._single_steps:
-            arguments["prefill_chunk_size"] = None  # Each chunk would start from zeros.
-        call = Call(self.model, input_ids, arguments)
-        with self._lock, ExitStack() as leases:
+        with self._lock:
+            if identity.weights_state(self.model) != self._weights:
+                raise ValueError("the weights or adapters have changed: make a new CachedModel")
             self.last_hits, self.finish_reasons = [], []
-            rows = self._fetch(call, salt, prefetch_timeout, leases)
-            capacity = self._capacity(call, rows[0].hit)
-            states = self._states(rows[0])
-            for row in rows:
-                self._fill(call, row, states)
-            cache = self._join(call, rows)
-            # Beams are reordered, so only their prompt is known to be in place.
-            follow = states.on_step if states and call.copies == 1 else lambda _: None
-            finish = Finish(call, capacity, follow)
-            ours = finish.arguments() | with_cache(self.model, cache)
-            output = self.model.generate(input_ids, **arguments | ours)
-            sequences = output if isinstance(output, torch.Tensor) else output.sequences
-            if call.copies == 1 and cache.get_seq_length() != sequences.shape[1] - 1:
-                raise ValueError("this way of generating cannot start from a stored prefix")
-            ends = finish.ends(sequences)
-            for number, row in enumerate(rows):
-                end = ends[number][0] - 1 if call.copies == 1 else call.length
-                self._save(row, sequences[number, call.length : end])
-            if states:
-                states.save()
-            self.last_hits = [row.hit for row in rows]
-            self.finish_reasons = [reason for _, reason in ends]
-        return output
+            call = Call(self.model, input_ids, arguments)
+            invoked_at = adapters.invoked_at(input_ids, self._invocations)
+            if reason := self._reason_to_skip(call, invoked_at is not None):
+                return self._generate_uncached(call, reason)
+            with ExitStack() as leases:
+                rows = self._fetch(call, salt, prefetch_timeout, invoked_at, leases)
+                return self._generate_cached(call, rows, invoked_at)
 
     def close(self) -> None:
         self.store.close()
@@ -147,19 +135,82 @@ class CachedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _reason_to_skip(self, call: Call, adapter_invoked: bool) -> str | None:
+        if reason := identity.unsafe_mode(self.model) or call.reason_to_skip():
+            return reason
+        if self._static is None and not call.is_one_unpadded_prompt:
+            return "a batch or a padded prompt needs a StaticKVCache"
+        # PEFT counts back from the end of each step to find where the adapter starts.
+        in_pieces = self._state_mode or call.config.prefill_chunk_size
+        one_step = call.is_one_unpadded_prompt and call.config.use_cache and not in_pieces
+        if adapter_invoked and not one_step:
+            return "it invokes an activated LoRA, and its prompt is not computed once, in one step"
+        return None
+
+    def _generate_uncached(self, call: Call, reason: str) -> Any:
+        if reason not in self._logged_skips:
+            self._logged_skips.add(reason)
+            log.warning("A call to generate skips the KV cache: %s", reason)
+        finish = Finish(call)
+        ours = finish.arguments() if call.is_stepwise else {}
+        output = self.model.generate(call.input_ids, **call.arguments | ours)
+        miss = PrefetchResult(
+            total_blocks=0, block_size=self.store.config.block_size, detail=reason
+        )
+        self.last_hits = [miss] * len(call.input_ids)
+        sequences = getattr(output, "sequences", output)
+        # A custom way of generating may return anything.
+        if isinstance(sequences, torch.Tensor) and sequences.dim() == 2:
+            self.finish_reasons = [why for _, why in finish.ends(sequences)]
+        return output
+
+    def _generate_cached(self, call: Call, rows: list[_Row], invoked_at: int | None) -> Any:
+        capacity = self._capacity(call, rows[0].hit)
+        states = self._states(rows[0])
+        forget_images(self.model)
+        for row in rows:
+            self._fill(call, row, states)
+        cache = self._join(call, rows)
+        # Beams are reordered, so only their prompt is known to be in place.
+        finish = Finish(call, capacity, states.on_step if states and call.copies == 1 else None)
+        ours = finish.arguments() | with_cache(self.model, cache)
+        ours |= {"attention_mask": call.mask, "cache_implementation": None}
+        if self._single_steps:
+            ours["prefill_chunk_size"] = None  # Each chunk would start from zeros.
+        output = self.model.generate(call.input_ids, **call.arguments | ours)
+        sequences = getattr(output, "sequences", output)
+        if call.copies == 1 and cache.get_seq_length() != sequences.shape[1] - 1:
+            raise ValueError("this way of generating cannot start from a stored prefix")
+        ends = finish.ends(sequences)
+        for number, row in enumerate(rows):
+            end = ends[number][0] - 1 if call.copies == 1 else call.length
+            self._save(row, sequences[number, call.length : end], invoked_at)
+        if states:
+            states.save()
+        self.last_hits = [row.hit for row in rows]
+        self.finish_reasons = [reason for _, reason in ends]
+        trim_windows(cache)
+        if call.config.return_dict_in_generate and not call.config.use_cache:
+            return replace(output, cache=None)
+        return output
+
     def _fetch(
-        self, call: Call, salt: str | None, timeout: float | None, leases: ExitStack
+        self,
+        call: Call,
+        salt: str | None,
+        timeout: float | None,
+        invoked_at: int | None,
+        leases: ExitStack,
     ) -> list[_Row]:
         static, size, started = self._static, self.store.config.block_size, []
         if static is not None:
-            check_rows(len(call.prompts) * call.copies, static._rows)
+            check_rows(len(call.input_ids) * call.copies, static._rows)
             static.reset()  # type: ignore[no-untyped-call]
-        elif len(call.prompts) > 1 or call.padded:
-            raise ValueError("a batch or a padded prompt needs a StaticKVCache")
-        for prompt in call.prompts:
+        for prompt in call.prompts():
             request = self.store.request_keys(prompt, salt)
             # At least one token must be computed, to get the first logits.
-            reusable = 0 if self._state_mode == "none" else (len(prompt) - 1) // size
+            most = len(prompt) - 1 if invoked_at is None else invoked_at
+            reusable = 0 if self._state_mode == "none" else most // size
             started.append((prompt, request, self.store.prefetch(request.keys[:reusable], timeout)))
         rows = []
         for number, (prompt, request, job) in enumerate(started):
@@ -204,12 +255,13 @@ class CachedModel:
         if states:
             start = states.prefill(start, advance)
         # `generate` starts all rows at one position, and feeds the rest in one step.
-        if len(call.prompts) > 1 or call.padded or (self._single_steps and start):
+        if not call.is_one_unpadded_prompt or (self._single_steps and start):
             advance(start, len(row.prompt) - 1)
 
     def _advance(self, call: Call, row: _Row, start: int, stop: int) -> None:
+        chunk_size = None if self._single_steps else call.config.prefill_chunk_size
         while start < stop:
-            step = 1 if self._single_steps and start else call.setting("prefill_chunk_size") or stop
+            step = 1 if self._single_steps and start else chunk_size or stop
             token_ids = row.prompt[start : min(start + step, stop)]
             feed(self.model, row.cache, token_ids, start)
             start += len(token_ids)
@@ -225,14 +277,15 @@ class CachedModel:
             cache.reorder_cache(torch.arange(len(rows) * copies) // copies * copies)
         return cache
 
-    def _save(self, row: _Row, new_tokens: torch.Tensor) -> None:
+    def _save(self, row: _Row, new_tokens: torch.Tensor, invoked_at: int | None) -> None:
         if self._state_mode == "none":
             return
         length = len(row.prompt) + len(new_tokens)
         row.request.extend(new_tokens[row.request.num_tokens - len(row.prompt) :])
         if self._static is not None:
             set_length(row.cache, length)
-        keys = row.request.keys[: length // self.store.config.block_size]
+        storable = length if invoked_at is None else invoked_at
+        keys = row.request.keys[: storable // self.store.config.block_size]
         self._blocks.save(row.job.result(), keys, row.cache)
 
 

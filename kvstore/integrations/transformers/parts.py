@@ -94,6 +94,14 @@ def new_cache(model: Any) -> Any:
     return cache
 
 
+def trim_windows(cache: Any) -> None:
+    """Make a saved cache like one of transformers' own, which keeps only what its windows need."""
+    for layer in cache.layers:
+        if type(layer) is cache_utils.DynamicSlidingWindowLayer:
+            layer.crop(0)
+            layer.record_past = False
+
+
 def find_parts(model: Any) -> Samples:
     """From the cache of one real step, since configs name these sizes in many ways."""
     name, cache = type(model).__name__, new_cache(model)
