@@ -5,6 +5,7 @@ import pytest
 import torch
 from peft.utils.hotswap import hotswap_adapter
 
+from kvstore.integrations.transformers import adapters
 from kvstore.integrations.transformers.adapters import settings_outside_weights
 from support.models import LOGITS, PROMPT, assert_same_logits, make_model, pad_left
 
@@ -110,6 +111,16 @@ def test_an_adapter_whose_kv_depends_on_more_than_the_prefix_is_refused(wrap, co
 
 def test_a_plain_lora_adds_nothing_to_its_namespace_so_stored_blocks_still_hit():
     assert settings_outside_weights(adapt(lora(use_dora=True))) == []
+
+
+def test_blocks_that_were_stored_without_those_settings_hit_under_their_revision(wrap, monkeypatch):
+    config = peft.OFTConfig(**TARGETS)
+    with monkeypatch.context() as first_release:
+        first_release.setattr(adapters, "settings_outside_weights", lambda _: [])
+        old = wrap(adapt(config))
+        check(old, PROMPT)
+    assert check(wrap(adapt(config)), PROMPT[:, :20]) == 0
+    assert check(wrap(adapt(config), revision=old.store.spec.revision), PROMPT) == 4
 
 
 def test_choosing_adapters_for_one_call_skips_the_cache(wrap):
