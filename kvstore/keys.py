@@ -4,10 +4,10 @@ import hashlib
 import operator
 import pickle
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, overload
+from functools import lru_cache, partial
+from typing import Any, ClassVar, NamedTuple, overload
 
 import cbor2
 import xxhash
@@ -16,6 +16,10 @@ DEFAULT_SEED = "vllm-none-hash"
 
 Lora = tuple[str, str] | tuple[str, str, str]
 Media = tuple[str, int, int]
+
+# These iterate, but not over what a caller means, or not in an order that the caller chose.
+_TEXT = (str, bytes, bytearray)
+UNORDERED = (set, frozenset)
 
 
 def _sha256(data: bytes) -> bytes:
@@ -50,20 +54,49 @@ class Recipe:
     def __str__(self) -> str:
         return f"block size {self.block_size}, {self.algo}, seed {self.seed!r}"
 
-    def check(self, keys: Sequence[bytes]) -> None:
-        """Refuse keys that this recipe cannot have made."""
-        if isinstance(keys, BlockKeys):
-            if keys.recipe != self:
-                raise ValueError(f"these keys were made for {keys.recipe}, but {self} is in use")
-        elif set(map(type, keys)) - {bytes}:
-            raise TypeError("keys must be a sequence of bytes: make them from the token ids first")
+    def check(self, keys: Iterable[bytes]) -> "tuple[Span, Lora | None]":
+        """Refuse keys that this recipe cannot have made. Gives their span and their adapter."""
+        span, origin = read_keys(keys)
+        if origin and origin.recipe != self:
+            raise ValueError(f"these keys were made for {origin.recipe}, but {self} is in use")
         size = 32 if self.algo.startswith("sha256") else 16
-        if set(map(len, keys)) - {size}:
+        if set(map(len, span.keys)) - {size}:
             raise ValueError(f"keys made with {self.algo} are {size} bytes long, and these are not")
+        return span, origin.lora if origin else None
+
+
+class Origin(NamedTuple):
+    """What a key's bytes do not show, but a store must know."""
+
+    recipe: Recipe
+    salted: bool
+    lora: Lora | None
+
+
+class Key(bytes):
+    """A key as callers get it. It knows its origin, so that any list of keys does too.
+
+    Each origin has a subclass, which makes a key no larger than plain bytes.
+    """
+
+    __slots__ = ()
+    origin: ClassVar[Origin]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _make_key, (self.origin, bytes(self))
+
+
+@lru_cache(maxsize=1024)
+def _key_type(origin: Origin) -> type[Key]:
+    return type("Key", (Key,), {"__slots__": (), "origin": origin})
+
+
+def _make_key(origin: Origin, data: bytes) -> Key:
+    return _key_type(origin)(data)
 
 
 class BlockKeys(Sequence[bytes]):
-    """A read-only sequence of keys that remembers how it was made. So do its slices."""
+    """A read-only sequence of keys that remembers how it was made. So do its slices and keys."""
 
     __slots__ = ("_keys", "lora", "parent", "recipe", "salted")
 
@@ -85,7 +118,7 @@ class BlockKeys(Sequence[bytes]):
         return len(self._keys)
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self._keys)
+        return map(_key_type(self._origin), self._keys)
 
     @overload
     def __getitem__(self, index: int) -> bytes: ...
@@ -93,16 +126,20 @@ class BlockKeys(Sequence[bytes]):
     def __getitem__(self, index: slice) -> "BlockKeys": ...
     def __getitem__(self, index: int | slice) -> "bytes | BlockKeys":
         if not isinstance(index, slice):
-            return self._keys[index]
-        start = index.indices(len(self))[0]
+            return _make_key(self._origin, self._keys[index])
+        start, _, step = index.indices(len(self))
         parent = self._keys[start - 1] if start > 0 else self.parent
-        return BlockKeys(self._keys[index], self.recipe, self.salted, self.lora, parent)
+        return BlockKeys(self._keys[index], *self._origin, parent if step > 0 else None)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BlockKeys | list | tuple) and self._keys == list(other)
 
     def __repr__(self) -> str:
         return f"<{len(self)} block keys: {self.recipe}>"
+
+    @property
+    def _origin(self) -> Origin:
+        return Origin(self.recipe, self.salted, self.lora)
 
 
 class RequestKeys:
@@ -124,12 +161,11 @@ class RequestKeys:
         prompt_embeds: Any = None,
     ) -> None:
         recipe = Recipe(block_size, algo, DEFAULT_SEED if seed is None else str(seed))
-        if lora is not None and (isinstance(lora, str) or len(lora) not in (2, 3)):
-            raise ValueError("lora must be (name, path) or (name, path, revision)")
-        self._lora = [("lora", _text(lora[0], "lora"), _text(lora[1], "lora"))] if lora else []
-        self._salt = "" if salt is None else _text(salt, "salt")
-        self._media = _media_by_block(media, block_size)
-        self._embeds = prompt_embeds
+        lora = as_lora(lora)
+        self._lora = [("lora", *lora[:2])] if lora else []
+        self._salt = as_salt(salt)
+        self._media = _media_by_block(as_media(media), block_size)
+        self._embeds = _check_embeds(prompt_embeds)
         self._encode, self._digest = ALGORITHMS[algo]
         self._last = self._digest(self._encode(recipe.seed))
         self._unhashed = array("I")
@@ -223,18 +259,89 @@ class Span:
         return Span(list(map(bind, self.keys)), self.parent and bind(self.parent), self.salted)
 
 
+# Every entry point reads a prompt's arguments with the functions from here to `as_media`.
+
+
+def read_keys(keys: Iterable[bytes]) -> tuple[Span, Origin | None]:
+    """A caller's keys, not yet bound to an adapter's revision, and their origin if it is known."""
+    if isinstance(keys, BlockKeys):
+        return Span(keys._keys.copy(), keys.parent, keys.salted), keys._origin
+    if isinstance(keys, UNORDERED):
+        raise TypeError("keys must be in the prompt's order, which a set does not keep")
+    keys = list(keys)
+    kinds = set(map(type, keys))
+    if not all(kind is bytes or issubclass(kind, Key) for kind in kinds):
+        raise TypeError("keys must be a sequence of bytes: make them from the token ids first")
+    origins = {kind.origin for kind in kinds if issubclass(kind, Key)}
+    if not origins:
+        return Span(keys), None
+    recipe, _, lora = next(iter(origins))
+    if any((each.recipe, each.lora) != (recipe, lora) for each in origins) or (
+        lora and bytes in kinds
+    ):
+        raise ValueError("these keys are not one chain: their adapters or hash settings differ")
+    salted = bytes not in kinds and all(each.salted for each in origins)
+    return Span(keys, None, salted), Origin(recipe, salted, lora)
+
+
 def as_token_array(token_ids: Any) -> "array[int]":
     """Plain ints, because a NumPy scalar or a bool would be serialized differently."""
     if hasattr(token_ids, "tolist"):
         token_ids = token_ids.tolist()
-    if isinstance(token_ids, str | bytes | bytearray):
+    if isinstance(token_ids, _TEXT):
         raise TypeError("token_ids must be integers, not text: tokenize it first")
+    if isinstance(token_ids, UNORDERED):
+        raise TypeError("token_ids must be in the prompt's order, which a set does not keep")
     try:
         return array("I", token_ids)
     except TypeError as error:
         raise TypeError(f"token_ids must be one flat sequence of integers: {error}") from None
     except OverflowError:
         raise ValueError("token ids must lie between 0 and 2**32 - 1") from None
+
+
+def as_salt(salt: object) -> str:
+    """Empty if there is none."""
+    return "" if salt is None else _text(salt, "salt")
+
+
+def as_lora(lora: Any) -> Lora | None:
+    """A copy, without the revision if that is None."""
+    if lora is None:
+        return None
+    if not _is_record(lora, 2, 3):
+        raise ValueError(f"lora must be (name, path) or (name, path, revision), not {lora!r:.200}")
+    name, path = _text(lora[0], "lora"), _text(lora[1], "lora")
+    if len(lora) == 2 or lora[2] is None:
+        return name, path
+    return name, path, _text(lora[2], "lora")
+
+
+def as_media(media: Iterable[Any]) -> list[Media]:
+    """In the order of their offsets."""
+    items = []
+    for item in media:
+        if not _is_record(item, 3):
+            raise ValueError(f"media must be a list of (id, offset, length), but has {item!r:.200}")
+        name = _text(item[0], "a media id")
+        offset, length = operator.index(item[1]), operator.index(item[2])
+        if offset < 0 or not 0 < length <= 1 << 24:
+            raise ValueError(f"media {name!r} has offset {offset} and length {length}")
+        items.append((name, offset, length))
+    return sorted(items, key=operator.itemgetter(1))
+
+
+def _is_record(value: Any, *lengths: int) -> bool:
+    return not isinstance(value, (*_TEXT, *UNORDERED, Mapping)) and len(value) in lengths
+
+
+def _check_embeds(embeds: Any) -> Any:
+    if embeds is None:
+        return None
+    # Otherwise a block's key would cover something else than that block's values.
+    if getattr(embeds, "ndim", 0) < 2 or getattr(embeds.dtype, "hasobject", False):
+        raise TypeError("prompt_embeds must be a tensor or array with a row for each token")
+    return embeds
 
 
 def _blocks(tokens: Sequence[int], size: int) -> Iterator[tuple[int, ...]]:
@@ -262,11 +369,7 @@ def _text(value: object, name: str) -> str:
 
 def _media_by_block(media: Iterable[Media], size: int) -> dict[int, list[tuple[str, str, int]]]:
     by_block: dict[int, list[tuple[str, str, int]]] = {}
-    for name, offset, length in sorted(media, key=lambda item: item[1]):
-        offset, length = operator.index(offset), operator.index(length)
-        if offset < 0 or not 0 < length <= 1 << 24:
-            raise ValueError(f"media {name!r} has offset {offset} and length {length}")
-        item_id = _text(name, "a media id")
+    for item_id, offset, length in media:
         for block in range(offset // size, (offset + length - 1) // size + 1):
             by_block.setdefault(block, []).append(("mm", item_id, offset - block * size))
     return by_block

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvstore.keys import Media, Span
+from kvstore.keys import Media, Span, read_keys
 
 
 @dataclass(frozen=True)
@@ -18,5 +18,5 @@ class Prompt:
 
     def span(self) -> Span:
         """Where its blocks are stored. It must have its keys, and its adapter's revision."""
-        span = Span(list(self.keys), None, self.salted)
+        span = Span(read_keys(self.keys)[0].keys, None, self.salted)
         return span.for_adapter(self.lora[2]) if self.lora else span

@@ -20,7 +20,7 @@ from kvstore.engine.groups import Group
 from kvstore.engine.private_service import PrivateService
 from kvstore.errors import AccessError, ConfigError
 from kvstore.fingerprint import fingerprint_files
-from kvstore.keys import BlockKeys, Lora, Span
+from kvstore.keys import Lora, Span
 from kvstore.namespace import Namespace
 from kvstore.reach import Reach
 from kvstore.results import FlushResult
@@ -104,12 +104,9 @@ class Core:
     def span(self, keys: Sequence[bytes]) -> Span:
         """Check a caller's keys, and turn them into those that blocks are stored under."""
         self.require_open()
-        self.namespace.recipe.check(keys)
-        if isinstance(keys, BlockKeys):
-            span = Span(list(keys), keys.parent, keys.salted)
-            span = span.for_adapter(self._revision(keys.lora)) if keys.lora else span
-        else:
-            span = Span(list(keys))
+        span, lora = self.namespace.recipe.check(keys)
+        if lora:
+            span = span.for_adapter(self._revision(lora))
         link = self.attachment.last_link
         if link and link.require_salt and not span.salted:
             raise AccessError("the service has require_salt set: make the keys with a salt")

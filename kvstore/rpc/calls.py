@@ -3,7 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
-from kvstore.keys import BlockKeys, Lora, Media, as_token_array
+from kvstore.keys import (
+    UNORDERED,
+    BlockKeys,
+    Lora,
+    Media,
+    as_lora,
+    as_media,
+    as_salt,
+    as_token_array,
+    read_keys,
+)
 from kvstore.results import EngineInfo, LookupResult
 from kvstore.rpc.convert import TIER_TO_WIRE, to_plain
 from kvstore.text import check_timeout
@@ -38,27 +48,40 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
         target = types_pb2.Target(namespace=types_pb2.Namespace(fields=namespace))
     else:
         target = types_pb2.Target(engine=engine, model=model, namespace_id=namespace)
-    keys, lora, salted = chain.get("keys"), chain.get("lora"), chain.get("salted", False)
+    keys, lora, salted = chain.get("keys"), as_lora(chain.get("lora")), chain.get("salted", False)
     if keys is None and isinstance(token_ids, BlockKeys):
         keys, token_ids = token_ids, None
     if (token_ids is None) == (keys is None):
         raise ValueError("give either token ids or keys")
     recipe = None
-    if isinstance(keys, BlockKeys):
-        lora, salted = lora or keys.lora, keys.salted
-        recipe = types_pb2.Recipe(
-            block_size=keys.recipe.block_size, algo=keys.recipe.algo, seed=keys.recipe.seed
-        )
+    if keys is not None:
+        span, origin = read_keys(keys)
+        keys = span.keys
+        if origin:
+            lora, salted = _adapter_of_keys(origin.lora, lora), origin.salted
+            recipe = types_pb2.Recipe(**vars(origin.recipe))
+    media = as_media(chain.get("media", ()))
     prompt = types_pb2.Prompt(
         token_ids=None if token_ids is None else as_token_array(token_ids),
         keys=keys,
         recipe=recipe,
-        salt=chain.get("salt"),
+        salt=as_salt(chain.get("salt")),
         salted=salted,
         lora=lora and dict(zip(("name", "path", "revision"), lora, strict=False)),
-        media=[{"id": i, "offset": at, "length": n} for i, at, n in chain.get("media", ())],
+        media=[{"id": i, "offset": at, "length": n} for i, at, n in media],
     )
     return {"target": target, "prompt": prompt}
+
+
+def _adapter_of_keys(made_for: Lora | None, given: Lora | None) -> Lora | None:
+    """`lora=` may add the revision that the keys lack, but not contradict them."""
+    if not given:
+        return made_for
+    if made_for and made_for[:2] == given[:2]:
+        revisions = {*made_for[2:], *given[2:]} - {""}
+        if len(revisions) < 2:
+            return given[0], given[1], "".join(revisions)
+    raise ValueError(f"these keys were made with lora={made_for!r}, not {given!r}")
 
 
 def timeout_field(timeout: float | None) -> dict[str, Any]:
@@ -76,6 +99,8 @@ def prefetch_request(
 
 
 def put_requests(chain: dict[str, Any], blocks: Iterable[Any]) -> Iterator[blocks_pb2.PutRequest]:
+    if isinstance(blocks, UNORDERED):
+        raise TypeError("blocks must be in the prompt's order, which a set does not keep")
     # Checked here: gRPC would report an error inside the stream as a cancelled call.
     views = [memoryview(block).cast("B") for block in blocks]
     if len(sizes := {len(view) for view in views}) > 1:

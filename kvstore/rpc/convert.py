@@ -6,7 +6,7 @@ import grpc
 from google.protobuf.message import Message
 
 from kvstore import errors
-from kvstore.keys import BlockKeys, Recipe
+from kvstore.keys import BlockKeys, Recipe, read_keys
 from kvstore.mode import Mode
 from kvstore.prompt import Prompt
 from kvstore.results import PrefetchResult
@@ -71,7 +71,7 @@ def error_from_rpc(error: Any, address: str) -> Exception:
 def prompt_to_wire(prompt: Prompt) -> types_pb2.Prompt:
     return types_pb2.Prompt(
         token_ids=prompt.token_ids,
-        keys=prompt.keys,
+        keys=read_keys(prompt.keys)[0].keys,
         salt=prompt.salt,
         salted=prompt.salted,
         lora=prompt.lora and dict(zip(("name", "path", "revision"), prompt.lora, strict=True)),
