@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 from os import PathLike
 from pathlib import Path
@@ -75,11 +76,13 @@ def parse_duration(value: object) -> float:
 
 
 def check_timeout(timeout: float | None, default: float) -> float:
+    """A plain float: a float32 cannot hold a clock's reading, and locks refuse to wait for one."""
     if timeout is None:
         return default
-    if not (math.isfinite(timeout) and 0 <= timeout <= 86400):
-        raise ValueError(f"a timeout is between 0 and 86400 seconds, not {timeout}")
-    return timeout
+    with suppress(OverflowError):
+        if math.isfinite(timeout) and 0 <= timeout <= 86400:
+            return float(timeout)
+    raise ValueError(f"a timeout is between 0 and 86400 seconds, not {timeout}")
 
 
 def format_size(nbytes: float) -> str:

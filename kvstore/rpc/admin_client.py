@@ -29,7 +29,7 @@ class AdminClient(Client):
     def pin(self, lifetime: float, timeout: float, **chain: Any) -> Reply:
         fields = calls.chain_fields(**chain) | calls.timeout_field(timeout)
         request = pb.PinRequest(**fields, lifetime_seconds=lifetime)
-        return to_plain(self._call(self._admin.Pin, request, timeout))
+        return to_plain(self._call(self._admin.Pin, request, request.timeout_seconds))
 
     def unpin(self, pin_id: str) -> None:
         self._call(self._admin.Unpin, pb.UnpinRequest(id=pin_id))

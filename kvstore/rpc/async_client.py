@@ -11,7 +11,8 @@ from kvstore.results import EngineInfo, LookupResult, PrefetchResult, PutResult
 from kvstore.rpc import calls
 from kvstore.rpc.base_client import BaseClient
 from kvstore.rpc.calls import Chain
-from kvstore.rpc.convert import error_from_rpc, state_from_wire, to_plain
+from kvstore.rpc.convert import state_from_wire, to_plain
+from kvstore.text import check_timeout
 from kvstore.v1 import blocks_pb2, cache_pb2
 from kvstore_workers.reason import Reason
 
@@ -30,7 +31,8 @@ class AsyncClient(BaseClient):
     ) -> LookupResult:
         fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
         request = cache_pb2.LookupRequest(**fields)
-        return calls.lookup_result(await self._call(self._cache.Lookup, request, timeout or 0))
+        reply = await self._call(self._cache.Lookup, request, request.timeout_seconds)
+        return calls.lookup_result(reply)
 
     async def prefetch(
         self,
@@ -55,7 +57,7 @@ class AsyncClient(BaseClient):
         **chain: Unpack[Chain],
     ) -> PutResult:
         requests = calls.put_requests(calls.chain_fields(token_ids, **chain), blocks)
-        reply = await self._call(self._blocks.Put, requests, timeout)
+        reply = await self._call(self._blocks.Put, requests, check_timeout(timeout, 60.0))
         return PutResult(num_blocks=reply.num_blocks, dropped=reply.dropped_blocks)
 
     async def get(
@@ -65,6 +67,7 @@ class AsyncClient(BaseClient):
         timeout: float = 60.0,
         **chain: Unpack[Chain],
     ) -> list[bytes]:
+        timeout = check_timeout(timeout, 60.0)
         fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
         pieces = self._stream(self._blocks.Get, blocks_pb2.GetRequest(**fields), timeout)
         return calls.join_pieces([piece async for piece in pieces])
@@ -86,18 +89,27 @@ class AsyncClient(BaseClient):
         await self.close()
 
     async def _call(self, method: Any, request: Any, work: float = 0) -> Any:
+        call, limit = self._start(method, request, work)
         try:
-            return await self._start(method, request, work)
-        except grpc.RpcError as error:
-            raise error_from_rpc(error, self._address) from None
+            with self._translated():
+                # gRPC can overrun its own deadline: see blocking.py.
+                async with asyncio.timeout(limit):
+                    return await call
+        finally:
+            call.cancel()
 
     async def _stream(self, method: Any, request: Any, work: float) -> AsyncIterator[Any]:
-        stream = self._start(method, request, work)
+        stream, limit = self._start(method, request, work)
+        deadline = time.monotonic() + limit
         try:
-            async for reply in stream:
-                yield reply
-        except grpc.RpcError as error:
-            raise error_from_rpc(error, self._address) from None
+            with self._translated():
+                while True:
+                    # A caller that was slow to ask still gets the replies that came in time.
+                    async with asyncio.timeout(max(deadline - time.monotonic(), 0.1)):
+                        reply = await stream.read()
+                    if reply is grpc.aio.EOF:
+                        return
+                    yield reply
         finally:
             stream.cancel()
 

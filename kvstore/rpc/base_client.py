@@ -1,13 +1,16 @@
 """The channel that the blocking and the asyncio client are both built on."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
 import grpc
 
 from kvstore.address import Address, default_address
-from kvstore.text import read_text
+from kvstore.rpc.convert import error_from_rpc, late_error
+from kvstore.text import check_timeout, read_text
 from kvstore.v1 import blocks_pb2_grpc, cache_pb2_grpc
 
 File = str | PathLike[str] | None
@@ -39,7 +42,7 @@ class BaseClient:
         grace: float = 2.0,
     ) -> None:
         parsed = Address.parse(address or os.environ.get("KVSTORE_SERVICE") or default_address())
-        self._address, self._grace = str(parsed), grace
+        self._address, self._grace = str(parsed), check_timeout(grace, 2.0)
         token = (token or os.environ.get("KVSTORE_TOKEN") or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise ValueError("a token is one line of printable ASCII")
@@ -63,5 +66,16 @@ class BaseClient:
         self._cache = cache_pb2_grpc.CacheServiceStub(self._channel)
         self._blocks = blocks_pb2_grpc.BlockServiceStub(self._channel)
 
-    def _start(self, method: Any, request: Any, work: float) -> Any:
-        return method(request, timeout=work + self._grace, metadata=self._metadata)
+    def _start(self, method: Any, request: Any, work: float) -> tuple[Any, float]:
+        """The call, and how many seconds to wait for it if the service may `work` for so many."""
+        limit = work + self._grace
+        return method(request, timeout=limit, metadata=self._metadata), limit
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise late_error(self._address) from None
+        except grpc.RpcError as error:
+            raise error_from_rpc(error, self._address) from None

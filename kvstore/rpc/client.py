@@ -1,18 +1,18 @@
 """The blocking gRPC client, for routers and tools. It needs no torch."""
 
-import asyncio
 import time
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import wait
 from typing import Any, Self, Unpack
 
 import grpc
 
 from kvstore.results import EngineInfo, LookupResult, PrefetchResult, PutResult
-from kvstore.rpc import calls
+from kvstore.rpc import blocking, calls
 from kvstore.rpc.base_client import BaseClient
 from kvstore.rpc.calls import Chain
-from kvstore.rpc.convert import error_from_rpc, state_from_wire, to_plain
+from kvstore.rpc.convert import state_from_wire, to_plain
+from kvstore.text import check_timeout
 from kvstore.v1 import blocks_pb2, cache_pb2
 from kvstore_workers.reason import Reason
 
@@ -37,8 +37,8 @@ class Client(BaseClient):
     ) -> LookupResult:
         """The leading blocks that host memory or Redis holds."""
         fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
-        reply = self._call(self._cache.Lookup, cache_pb2.LookupRequest(**fields), timeout or 0)
-        return calls.lookup_result(reply)
+        request = cache_pb2.LookupRequest(**fields)
+        return calls.lookup_result(self._call(self._cache.Lookup, request, request.timeout_seconds))
 
     def prefetch(
         self,
@@ -64,7 +64,7 @@ class Client(BaseClient):
     ) -> PutResult:
         """Store bytes-like `blocks` as the chain's first ones, down to the lowest tier."""
         requests = calls.put_requests(calls.chain_fields(token_ids, **chain), blocks)
-        reply = self._call(self._blocks.Put, requests, timeout)
+        reply = self._call(self._blocks.Put, requests, check_timeout(timeout, 60.0))
         return PutResult(num_blocks=reply.num_blocks, dropped=reply.dropped_blocks)
 
     def get(
@@ -75,6 +75,7 @@ class Client(BaseClient):
         **chain: Unpack[Chain],
     ) -> list[bytes]:
         """The longest prefix that is ready in time."""
+        timeout = check_timeout(timeout, 60.0)
         fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
         pieces = self._stream(self._blocks.Get, blocks_pb2.GetRequest(**fields), timeout)
         return calls.join_pieces(pieces)
@@ -88,7 +89,8 @@ class Client(BaseClient):
         return to_plain(self._call(self._cache.Status, cache_pb2.StatusRequest()))
 
     def close(self) -> None:
-        self._channel.close()
+        # gRPC waits here for any request that is stuck on its way to a frozen service.
+        wait([blocking.on_new_thread(self._channel.close)], self._grace)
 
     def __enter__(self) -> Self:
         return self
@@ -98,22 +100,11 @@ class Client(BaseClient):
 
     def _call(self, method: Any, request: Any, work: float = 0) -> Any:
         with self._translated():
-            return self._start(method, request, work)
+            return blocking.only_reply(*self._start(method.future, request, work))
 
     def _stream(self, method: Any, request: Any, work: float) -> Generator[Any, None, None]:
-        stream = self._call(method, request, work)
-        try:
-            with self._translated():
-                yield from stream
-        finally:
-            stream.cancel()
-
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            raise error_from_rpc(error, self._address) from None
+        with self._translated():
+            yield from blocking.each_reply(*self._start(method, request, work))
 
 
 class RemoteJob:
@@ -138,9 +129,7 @@ class RemoteJob:
         if self._state.reason:
             yield self._state
             return
-        work = max(self._deadline - time.monotonic(), 0)
-        request = cache_pb2.WatchRequest(id=self.id)
-        for reply in self._client._stream(self._client._cache.Watch, request, work):
+        for reply in self._client._stream(*self._watch()):
             self._state = state_from_wire(reply.state)
             yield self._state
 
@@ -158,4 +147,13 @@ class RemoteJob:
         self._client._call(self._client._cache.Release, cache_pb2.ReleaseRequest(id=self.id))
 
     def __await__(self) -> Generator[Any, None, PrefetchResult]:
-        return asyncio.to_thread(self.result).__await__()
+        if not self._state.reason:
+            with self._client._translated():
+                replies = blocking.all_replies(*self._client._start(*self._watch()))
+                *_, last = yield from replies.__await__()
+            self._state = state_from_wire(last.state)
+        return self._state
+
+    def _watch(self) -> tuple[Any, cache_pb2.WatchRequest, float]:
+        work = max(self._deadline - time.monotonic(), 0)
+        return self._client._cache.Watch, cache_pb2.WatchRequest(id=self.id), work

@@ -38,7 +38,6 @@ STATUS_OF_ERROR: dict[type[Exception], grpc.StatusCode] = {
 EXPECTED_ERRORS = tuple(STATUS_OF_ERROR)
 _ERROR_OF_STATUS = {code: kind for kind, code in STATUS_OF_ERROR.items()} | {
     grpc.StatusCode.UNAUTHENTICATED: errors.AccessError,
-    grpc.StatusCode.DEADLINE_EXCEEDED: errors.UnavailableError,
     grpc.StatusCode.CANCELLED: errors.UnavailableError,
     grpc.StatusCode.UNIMPLEMENTED: errors.ConflictError,
 }
@@ -58,11 +57,15 @@ def error_named(name: str, message: str) -> Exception:
     return kinds.get(name, errors.KVStoreError)(message)
 
 
+def late_error(address: str) -> Exception:
+    return errors.UnavailableError(f"the service at {address} did not answer in time")
+
+
 def error_from_rpc(error: Any, address: str) -> Exception:
-    kind, details = _ERROR_OF_STATUS.get(error.code(), errors.KVStoreError), error.details()
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-        details = f"the service at {address} did not answer in time"
-    elif kind is errors.UnavailableError and "failed to connect" in details:
+        return late_error(address)
+    kind, details = _ERROR_OF_STATUS.get(error.code(), errors.KVStoreError), error.details()
+    if kind is errors.UnavailableError and "failed to connect" in details:
         cause = details.rpartition(": ")[2]
         details = f"cannot reach a service at {address} ({cause}): is `kvstore serve` running?"
     return kind(details)
