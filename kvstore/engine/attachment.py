@@ -122,6 +122,10 @@ class Attachment:
                 self._complain(error)
                 if not isinstance(error, UnavailableError):
                     self._closing.wait(_REFUSED_SECONDS)
+            except Exception:
+                # Without this thread, the engine would never notice a restart or a freeze.
+                log.exception("attaching to the service, or reporting to it, failed")
+                self._closing.wait(_REFUSED_SECONDS)
             else:
                 if self._problem:
                     log.warning("attached to the service at %s again", self.address)

@@ -12,8 +12,13 @@ from kvstore.errors import KVStoreError
 from kvstore.keys import BlockKeys, Lora, Media, RequestKeys, Span
 from kvstore.mode import Mode
 from kvstore.results import FlushResult, LookupResult
+from kvstore.rpc.link import Link
 from kvstore.spec import KVSpec
 from kvstore.text import check_timeout
+from kvstore_workers.interrupts import uninterrupted
+
+# Half a message would garble the session. The wait for the answer can be interrupted.
+_start_find = uninterrupted(Link.start_find)
 
 
 class BaseStore:
@@ -77,7 +82,7 @@ class BaseStore:
             held = self._held_on_device(span)
             if held < len(span) and (link := attachment.link):
                 with suppress(KVStoreError):
-                    held += link.find(span.cut(held), 0.8 * timeout, timeout)
+                    held += _start_find(link, span.cut(held), 0.8 * timeout)(timeout)
         return LookupResult(
             num_blocks=held, total_blocks=len(span), block_size=self.config.block_size
         )

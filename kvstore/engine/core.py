@@ -6,7 +6,6 @@ import logging
 import os
 import secrets
 import socket
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -29,6 +28,7 @@ from kvstore.spec import KVSpec
 from kvstore.text import check_name
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_workers.device_copy import CopyLoop
+from kvstore_workers.interrupts import SafeCondition, uninterrupted
 from kvstore_workers.timers import Timers
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Core:
     ) -> None:
         self.config = config
         self.identity = identity
-        self.lock = threading.Condition()
+        self.lock = SafeCondition()
         self.closed = False
         # Told of each arena that is mapped, with its service's boot id.
         self.on_arena: Callable[[str, HostBuffer], None] = lambda *_: None
@@ -117,9 +117,8 @@ class Core:
             raise ValueError("the store is closed")
 
     def collect_abandoned(self) -> None:
-        with self.lock:
-            while self.abandoned:
-                self.abandoned.popleft()()
+        if self.abandoned:
+            self._run_abandoned()
 
     def topic(self, span: Span) -> bytes:
         """Names a prefetch the same on every rank: its keys, and how often they were asked for."""
@@ -162,6 +161,12 @@ class Core:
     def stop_all(self) -> None:
         for stop in list(self.running.values()):
             stop()
+
+    @uninterrupted
+    def _run_abandoned(self) -> None:
+        with self.lock:
+            while self.abandoned:
+                self.abandoned.popleft()()
 
     def _open_arena(self, descriptor: int, size: int, boot_id: str) -> HostBuffer:
         memory = map_arena(descriptor, size, populate=False)

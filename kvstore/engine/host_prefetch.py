@@ -4,9 +4,11 @@ from typing import Self
 
 from kvstore.engine.core import Core
 from kvstore.engine.job import Prefetch
+from kvstore.engine.load import Load
 from kvstore.keys import Span
 from kvstore.results import PrefetchResult
 from kvstore.rpc.link import HostLease
+from kvstore_workers.interrupts import uninterrupted
 from kvstore_workers.reason import Reason
 
 
@@ -23,6 +25,7 @@ class Hit:
         """Which of a layer group's own blocks the hit has: all, a window's, or the last state."""
         return self._core.reach_of(group).needed(self.num_blocks)
 
+    @uninterrupted
     def release(self) -> None:
         """Safe to repeat, and to call while a load runs: the pins end when the load does."""
         with self._core.lock:
@@ -35,6 +38,12 @@ class Hit:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+    @uninterrupted
+    def _start_load(self, load: Load) -> None:
+        self._loads += 1
+        load.started = True
+        self._core.loader.wake(load)
 
     def _end_load(self) -> None:
         self._loads -= 1

@@ -4,15 +4,17 @@ import asyncio
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from kvstore.engine.core import Core
 from kvstore.keys import Span
 from kvstore.mode import Mode
 from kvstore.results import PrefetchResult
+from kvstore_workers.interrupts import uninterrupted
 from kvstore_workers.reason import Reason
 from kvstore_workers.timers import Timer
 
@@ -34,11 +36,10 @@ class Prefetch(ABC, Generic[L]):
         self.reason: Reason | None = None
         self.num_blocks = 0
         self.ended = False
-        self.settled: Future[None] = Future()
-        self.settled.set_running_or_notify_cancel()
+        self._waiters: list[Callable[[None], None]] = []
         self._timer: Timer | None = None
         self._taken: L | None = None
-        self._unwanted = False
+        self._unwanted = self._delivered = False
         # Whether a caller is blocked on the result.
         self.awaited = False
 
@@ -59,6 +60,7 @@ class Prefetch(ABC, Generic[L]):
     @abstractmethod
     def state(self) -> PrefetchResult: ...
 
+    @uninterrupted
     def start(self, timeout: float) -> None:
         # Each stage ends a little before the next, so that its last word arrives in time.
         margin = min(timeout / 10, 0.1)
@@ -96,6 +98,7 @@ class Prefetch(ABC, Generic[L]):
                 wait = self._give_up - time.monotonic()
                 self._timer = self.core.timers.after(wait, self._last_call)
 
+    @uninterrupted
     def cancel(self) -> None:
         self.end(Reason.CANCELLED)
         if self.core.closed:
@@ -103,18 +106,35 @@ class Prefetch(ABC, Generic[L]):
 
     def take(self) -> L:
         self.awaited = True
-        self.settled.result()
+        if not self.reason:
+            # Not a Future, whose lock an interrupted caller could keep, and so block the timers.
+            settled: SimpleQueue[None] = SimpleQueue()
+            self.when_settled(settled.put)
+            settled.get()
+        taken = self._hand_over_once()
+        self._delivered = True
+        return taken
+
+    def when_settled(self, wake: Callable[[None], None]) -> None:
         with self.core.lock:
-            if self._taken is None:
-                self._taken = self.hand_over()
-            return self._taken
+            if self.reason:
+                wake(None)
+            else:
+                self._waiters.append(wake)
 
     def let_go(self) -> None:
         """Nobody will take the result. A fetch under way goes on, and warms the cache."""
         with self.core.lock:
             self._unwanted = True
-            if self.reason and self._taken is None:
+            if self.reason and not self._delivered:
                 self.keep(0)
+
+    @uninterrupted
+    def _hand_over_once(self) -> L:
+        with self.core.lock:
+            if self._taken is None:
+                self._taken = self.hand_over()
+            return self._taken
 
     def _last_call(self, due: float = 0, moment: float = _LAST_CALL / 2) -> None:
         """Give up only after a quiet moment: if this process stalled, the verdict may be unread.
@@ -136,9 +156,12 @@ class Prefetch(ABC, Generic[L]):
             self._cancel_timer()
             del self.core.running[self]
             self.num_blocks, self.reason = count, reason
-            self.keep(0 if self._unwanted else count)
-            self.on_settled()
-        self.settled.set_result(None)
+            try:
+                self.keep(0 if self._unwanted else count)
+                self.on_settled()
+            finally:
+                while self._waiters:
+                    self._waiters.pop()(None)
 
     def on_settled(self) -> None:
         pass
@@ -177,5 +200,8 @@ class Job(Generic[L]):
         return self._prefetch.take()
 
     def __await__(self) -> Generator[Any, None, L]:
-        yield from asyncio.wrap_future(self._prefetch.settled).__await__()
+        settled: Future[None] = Future()
+        settled.set_running_or_notify_cancel()
+        self._prefetch.when_settled(settled.set_result)
+        yield from asyncio.wrap_future(settled).__await__()
         return self.result()

@@ -4,6 +4,7 @@ from typing import Self
 
 from kvstore.engine.core import Core
 from kvstore.engine.pool import BlockPool, Claim
+from kvstore_workers.interrupts import uninterrupted
 
 
 class Lease:
@@ -26,6 +27,7 @@ class Lease:
     def num_blocks(self) -> int:
         return len(self._claim.blocks)
 
+    @uninterrupted
     def extend(self, count: int) -> list[int]:
         """Add `count` new blocks and give their ids, or raise CapacityError and change nothing."""
         if type(count) is not int or count < 0:
@@ -41,6 +43,7 @@ class Lease:
             self._core.streams.follow()
             return [block.slot for block in self._claim.blocks[self.num_blocks - count :]]
 
+    @uninterrupted
     def release(self) -> None:
         """Safe to repeat. Work that the current stream has queued on the blocks still finishes."""
         with self._core.lock:

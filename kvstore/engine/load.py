@@ -35,6 +35,7 @@ class Load:
         # The blocks' last holders may still have work queued on them.
         self._unused = core.streams.mark()
         self._layers_loaded = self._position = 0
+        self.started = False
         self.error: Exception | None = None
 
     def done(self) -> bool:

@@ -8,6 +8,7 @@ from kvstore.engine.core import Core
 from kvstore.errors import KVStoreError
 from kvstore.keys import Span
 from kvstore.rpc.link import Link, Room, RoomRequest
+from kvstore_workers.interrupts import uninterrupted
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Save:
         self._next_room: RoomRequest | None = None
         self._stopped = self._copying = self._done = False
 
+    @uninterrupted
     def start(self) -> None:
         core = self._core
         with core.lock:
@@ -59,6 +61,7 @@ class Save:
         with self._core.lock:
             return self._core.lock.wait_for(self.done, timeout)
 
+    @uninterrupted
     def stop(self) -> None:
         """Drop what has not been copied. It is done at once, or when the running batch is."""
         with self._core.lock:

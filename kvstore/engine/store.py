@@ -21,6 +21,7 @@ from kvstore.errors import ConfigError
 from kvstore.keys import Span
 from kvstore.mode import Mode
 from kvstore.spec import KVSpec
+from kvstore_workers.interrupts import uninterrupted
 
 POOL_LAYOUT = "kv,token,head,dim"
 
@@ -63,7 +64,11 @@ class Store(BaseStore):
     def allocate(self, count: int) -> Lease:
         """A lease on `count` new blocks, or CapacityError."""
         lease = Lease(self._core, self._pool, Claim(Kind.LEASE))
-        lease.extend(count)
+        try:
+            lease.extend(count)
+        except KeyboardInterrupt:
+            lease.release()
+            raise
         return lease
 
     def prefetch(
@@ -74,11 +79,7 @@ class Store(BaseStore):
         The ranks of one engine all make the same calls, and all get the same number of blocks.
         """
         timeout = self._check_prefetch(timeout, priority)
-        prefetch = DevicePrefetch(self._core, self._pool, self._core.span(keys), priority)
-        with self._core.lock:
-            prefetch.start(timeout)
-            self._hints.mark_used(prefetch.span.keys)
-        return Job(prefetch)
+        return self._prefetch(self._core.span(keys), timeout, priority)
 
     def commit(self, keys: Sequence[bytes], lease: Lease) -> None:
         """Name `lease.block_ids[i]` `keys[i]`, and save the blocks in the background.
@@ -86,7 +87,19 @@ class Store(BaseStore):
         They must be full, or being filled on the current stream, and never be written again.
         The lease may have more blocks than there are keys, and may be released at once.
         """
-        core, pool, span = self._core, self._pool, self._core.span(keys)
+        self._commit(self._core.span(keys), lease)
+
+    @uninterrupted
+    def _prefetch(self, span: Span, timeout: float, priority: int) -> Job[Lease]:
+        prefetch = DevicePrefetch(self._core, self._pool, span, priority)
+        with self._core.lock:
+            prefetch.start(timeout)
+            self._hints.mark_used(span.keys)
+        return Job(prefetch)
+
+    @uninterrupted
+    def _commit(self, span: Span, lease: Lease) -> None:
+        core, pool = self._core, self._pool
         with core.lock:
             core.require_open()
             self._check_commit(span, lease)

@@ -1,5 +1,6 @@
 """The store for an engine that owns its tensors and allocates its own blocks."""
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 
@@ -94,8 +95,9 @@ class TensorStore(BaseStore):
         """
         timeout = self._check_prefetch(timeout, priority)
         prefetch = HostPrefetch(self._core, self._core.span(keys), priority)
+        job = Job(prefetch)  # First, so that it lets go of the blocks if the caller never gets it.
         prefetch.start(timeout)
-        return Job(prefetch)
+        return job
 
     def load(
         self,
@@ -112,28 +114,26 @@ class TensorStore(BaseStore):
         `start` is the position of the first to copy. It defaults to the first that the hit has.
         """
         core, ids = self._core, self._check_ids(block_ids, group)
-        if layers_at_once is not None and operator.index(layers_at_once) < 1:
+        if layers_at_once is not None and (layers_at_once := operator.index(layers_at_once)) < 1:
             raise ValueError(f"layers_at_once must be 1 or more, not {layers_at_once}")
-        with core.lock:
-            core.require_open()
-            if not isinstance(hit, Hit) or hit._core is not core or hit._released:
-                raise ValueError("load needs a hit from this store that has not been released")
-            held = hit.positions(group)
-            start = held.start if start is None else start
-            if not held.start <= start <= held.stop - len(ids):
-                raise ValueError(
-                    f"the hit has blocks {held.start} to {held.stop}, not {start} to"
-                    f" {start + len(ids)}"
-                )
-            if not (ids and hit._lease):
-                return Loading(None, self.spec.num_layers)
-            arena, offsets = hit._lease.arena, hit._lease.offsets(group, start, start + len(ids))
-            load = Load(
-                core, arena, offsets, ids, group, layers_at_once, int(priority), hit._end_load
-            )
-            hit._loads += 1
-            core.loader.wake(load)
-        return Loading(load, self.spec.num_layers)
+        if not -math.inf < priority < math.inf:
+            raise ValueError(f"a priority is an integer, not {priority!r}")
+        load, priority = None, int(priority)
+        try:
+            with core.lock:
+                offsets = self._offsets(hit, group, start, len(ids))
+                if ids and hit._lease:
+                    arena = hit._lease.arena
+                    load = Load(
+                        core, arena, offsets, ids, group, layers_at_once, priority, hit._end_load
+                    )
+                    hit._start_load(load)
+            return Loading(load, self.spec.num_layers)
+        except KeyboardInterrupt:
+            # The caller gets nothing to wait on, and may reuse the blocks at once.
+            if load and load.started:
+                load.wait(None)
+            raise
 
     def save(self, keys: Sequence[bytes], block_ids: Iterable[int], *, group: int = 0) -> Saving:
         """Store `block_ids[i]` under `keys[i]`, in the background. `keys` may be a slice.
@@ -148,8 +148,28 @@ class TensorStore(BaseStore):
             raise ValueError(f"there are {len(span)} keys for {len(ids)} blocks{each}")
         span = reach.chain(span) if core.attachment.mode is Mode.ON else Span([])
         save = Save(core, span, ids, group=group)
-        save.start()
-        return Saving(save)
+        saving = Saving(save)
+        try:
+            save.start()
+        except KeyboardInterrupt:
+            # The caller gets nothing to wait on, and may reuse the blocks at once.
+            if save in core.running:
+                saving.cancel()
+            raise
+        return saving
+
+    def _offsets(self, hit: Hit, group: int, start: int | None, count: int) -> list[int]:
+        """Where in the arena the hit has these blocks."""
+        self._core.require_open()
+        if not isinstance(hit, Hit) or hit._core is not self._core or hit._released:
+            raise ValueError("load needs a hit from this store that has not been released")
+        held = hit.positions(group)
+        start = held.start if start is None else operator.index(start)
+        if not held.start <= start <= held.stop - count:
+            raise ValueError(
+                f"the hit has blocks {held.start} to {held.stop}, not {start} to {start + count}"
+            )
+        return hit._lease.offsets(group, start, start + count) if count and hit._lease else []
 
     def _check_ids(self, block_ids: Iterable[int], group: int) -> list[int]:
         self._core.reach_of(group)

@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
@@ -82,23 +84,21 @@ class Channel:
 
     def start_call(self, request_id: int, **body: Any) -> Callable[[float], Any]:
         """Send a request. The result waits for its one reply, for up to so many seconds."""
-        replies: list[Any] = []
-        arrived = threading.Event()
-
-        def on_reply(reply: Any) -> None:
-            replies.append(reply)
-            arrived.set()
+        # Not an Event, whose lock an interrupted caller could keep, and so block the reader.
+        arrived: SimpleQueue[Any] = SimpleQueue()
 
         def wait(timeout: float) -> Any:
-            if not arrived.wait(timeout):
+            try:
+                replies = [arrived.get(timeout=timeout)]
+            except Empty:
                 self.forget(request_id)
-                raise UnavailableError(f"the service did not answer within {timeout:g} s")
+                raise UnavailableError(f"the service did not answer within {timeout:g} s") from None
             if isinstance(replies[0], Exception):
                 # Taken out, or a cycle through this frame would keep a dead service's arena mapped.
                 raise replies.pop()
             return replies[0]
 
-        self.request(request_id, on_reply, **body)
+        self.request(request_id, arrived.put, **body)
         return wait
 
     def ping(self, on_reply: OnReply, make_heartbeat: Callable[[], pb.Heartbeat]) -> None:
@@ -171,9 +171,12 @@ class Channel:
             self.closed = True
             self._socket.close()
             waiting, self._waiting = self._waiting, {}
-        on_close()
-        for on_reply in waiting.values():
-            on_reply(UnavailableError("the service has gone"))
+        gone = (partial(each, UnavailableError("the service has gone")) for each in waiting.values())
+        for tell in (on_close, *gone):
+            try:
+                tell()
+            except Exception:
+                log.exception("the end of the session could not be handled")
 
     def _deliver(self, message: pb.ServiceMessage, on_notice: Callable[[str, Any], None]) -> None:
         if (kind := message.WhichOneof("body")) is None:

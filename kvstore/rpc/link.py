@@ -206,10 +206,11 @@ class Link:
         """Move to another namespace, for all requests from here on."""
         self._channel.request(self._channel.new_id(), self._apply, attach=self._attach(identity))
 
-    def find(self, span: Span, timeout: float, wait: float) -> int:
-        """The service answers within `timeout`, and we give up after `wait`."""
+    def start_find(self, span: Span, timeout: float) -> Callable[[float], int]:
+        """The service answers within `timeout`. The result waits for that, so many seconds."""
         find = pb.Find(span=_span(span), timeout_seconds=timeout)
-        return int(self._channel.call(self._channel.new_id(), wait, find=find).num_blocks)
+        wait = self._channel.start_call(self._channel.new_id(), find=find)
+        return lambda seconds: int(wait(seconds).num_blocks)
 
     def fetch(
         self,

@@ -3,8 +3,10 @@
 import heapq
 import itertools
 import logging
-import threading
 from typing import Protocol
+
+from kvstore_workers.interrupts import SafeCondition
+from kvstore_workers.threads import start_loop
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +25,12 @@ class CopyLoop:
     """Steps the most urgent copy, and among equals the oldest, one batch at a time."""
 
     def __init__(self, name: str) -> None:
-        self._changed = threading.Condition()
+        self._changed = SafeCondition()
         self._queue: list[tuple[int, int, Copy]] = []
         self._queued: set[Copy] = set()
         self._arrivals = itertools.count()
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self._thread = start_loop(name, self._step_next)
 
     def wake(self, copy: Copy) -> None:
         self._push(copy, next(self._arrivals))
@@ -48,10 +49,6 @@ class CopyLoop:
                 self._queued.add(copy)
                 heapq.heappush(self._queue, (copy.priority, arrival, copy))
                 self._changed.notify()
-
-    def _run(self) -> None:
-        while self._step_next():
-            pass
 
     def _step_next(self) -> bool:
         with self._changed:

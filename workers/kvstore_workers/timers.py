@@ -2,12 +2,15 @@
 
 import heapq
 import itertools
-import logging
-import threading
+import math
 import time
 from collections.abc import Callable
 
-log = logging.getLogger(__name__)
+from kvstore_workers.interrupts import SafeCondition
+from kvstore_workers.threads import start_loop
+
+# A lock refuses to wait for centuries.
+_LONGEST_WAIT_SECONDS = 86400.0
 
 
 class Timer:
@@ -23,21 +26,22 @@ class Timers:
     """Runs short actions on one thread."""
 
     def __init__(self, name: str) -> None:
-        self._changed = threading.Condition()
+        self._changed = SafeCondition()
         self._queue: list[tuple[float, int, Timer]] = []
         self._ties = itertools.count()
         self._sweep_at = 1024
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self._thread = start_loop(name, self._run_next)
 
     def after(self, seconds: float, action: Callable[[], object]) -> Timer:
-        timer = Timer(action)
+        if math.isnan(seconds):  # It would break the queue's order.
+            raise ValueError("a timer needs a number of seconds, not nan")
+        timer, due = Timer(action), time.monotonic() + float(seconds)
         with self._changed:
             if len(self._queue) > self._sweep_at:
                 self._queue = sorted(entry for entry in self._queue if entry[2].action)
                 self._sweep_at = 1024 + 2 * len(self._queue)
-            heapq.heappush(self._queue, (time.monotonic() + seconds, next(self._ties), timer))
+            heapq.heappush(self._queue, (due, next(self._ties), timer))
             if self._queue[0][2] is timer:
                 self._changed.notify()
         return timer
@@ -49,21 +53,19 @@ class Timers:
             self._changed.notify()
         self._thread.join()
 
-    def _run(self) -> None:
-        while timer := self._next_due():
-            action, timer.action = timer.action, None
-            try:
-                if action:
-                    action()
-            except Exception:
-                log.exception("a timer's action failed")
-            del action
+    def _run_next(self) -> bool:
+        if not (timer := self._next_due()):
+            return False
+        action, timer.action = timer.action, None
+        if action:
+            action()
+        return True
 
     def _next_due(self) -> Timer | None:
         with self._changed:
             while not self._closed:
-                wait = self._queue[0][0] - time.monotonic() if self._queue else None
-                if wait is not None and wait <= 0:
+                wait = self._queue[0][0] - time.monotonic() if self._queue else math.inf
+                if wait <= 0:
                     return heapq.heappop(self._queue)[2]
-                self._changed.wait(wait)
+                self._changed.wait(min(wait, _LONGEST_WAIT_SECONDS))
         return None
