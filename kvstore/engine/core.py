@@ -15,9 +15,10 @@ from kvstore.address import Address
 from kvstore.arena import map_arena
 from kvstore.config import CacheConfig, private_host_memory
 from kvstore.engine.attachment import Attachment
+from kvstore.engine.forks import watch_forks
 from kvstore.engine.groups import Group
 from kvstore.engine.private_service import PrivateService
-from kvstore.errors import AccessError, ConfigError
+from kvstore.errors import AccessError, ConfigError, UnavailableError
 from kvstore.fingerprint import fingerprint_files
 from kvstore.keys import Lora, Span
 from kvstore.namespace import Namespace
@@ -86,6 +87,7 @@ class Core:
         self._last_replacement: tuple[str, int] | None = None
         self._private_revision = secrets.token_hex(16)
         self._unknown_adapters: set[str] = set()
+        watch_forks(self)
 
     @property
     def namespace(self) -> Namespace:
@@ -157,6 +159,15 @@ class Core:
         idle = all([self.loader.close(patience), self.saver.close(patience)])
         self.attachment.close(hang_up=idle)
         self.timers.close()
+
+    def detach_in_child(self, whole: bool) -> None:
+        """A forked child has no session, arena or threads, so what was under way ends here."""
+        self.closed = self.closed or not whole
+        error = UnavailableError("a forked child cannot copy its parent's blocks")
+        with self.lock:
+            self.loader.fail_all(error)
+            self.saver.fail_all(error)
+            self.stop_all()
 
     def stop_all(self) -> None:
         for stop in list(self.running.values()):

@@ -65,6 +65,11 @@ class Channel:
         stalled = since is not None and time.monotonic() - since > self._timeout
         return not (self.closed or stalled or self._unsent_bytes > _MAX_UNSENT_BYTES)
 
+    def close_arena_descriptor(self) -> None:
+        descriptor, self.arena_descriptor = self.arena_descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
     def new_id(self) -> int:
         return next(self._ids)
 
@@ -203,6 +208,7 @@ def _let_go_after_fork() -> None:
         channel.closed = True
         channel._lock = threading.Lock()
         channel._socket.close()
+        channel.close_arena_descriptor()
 
 
 os.register_at_fork(after_in_child=_let_go_after_fork)

@@ -1,6 +1,5 @@
 """An engine's session with one boot of the service, in plain values."""
 
-import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -188,7 +187,7 @@ class Link:
             channel.close()
             raise
         finally:
-            os.close(channel.arena_descriptor)
+            channel.close_arena_descriptor()
         listener.on_attach()
 
     @property

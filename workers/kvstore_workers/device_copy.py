@@ -30,10 +30,21 @@ class CopyLoop:
         self._queued: set[Copy] = set()
         self._arrivals = itertools.count()
         self._closed = False
+        self._stepping: Copy | None = None
+        self._lost: Exception | None = None
         self._thread = start_loop(name, self._step_next)
 
     def wake(self, copy: Copy) -> None:
-        self._push(copy, next(self._arrivals))
+        if self._lost:
+            copy.fail(self._lost)
+        else:
+            self._push(copy, next(self._arrivals))
+
+    def fail_all(self, error: Exception) -> None:
+        """For a forked child, which lacks the thread: fail every copy, now and from now on."""
+        self._lost = error
+        for copy in filter(None, {self._stepping, *self._queued}):
+            copy.fail(error)
 
     def close(self, timeout: float) -> bool:
         """Finish what is queued. False if a copy is still running after `timeout`."""
@@ -56,6 +67,7 @@ class CopyLoop:
             if not self._queue:
                 return False
             _, arrival, copy = heapq.heappop(self._queue)
+            self._stepping = copy
             self._queued.remove(copy)
         try:
             if copy.step():
@@ -63,4 +75,6 @@ class CopyLoop:
         except Exception as error:
             log.exception("a copy between the device and host memory failed")
             copy.fail(error)
+        finally:
+            self._stepping = None
         return True
