@@ -382,3 +382,26 @@ def test_reserving_ahead_leaves_no_hole_in_a_chain_that_outgrows_the_arena(clean
     store.save(keys, range(20_000))
     store.flush(30)
     assert store.lookup(keys, timeout=30).num_blocks == service.status()["host"]["blocks"] == 10_000
+
+
+def test_past_max_request_keys_comes_a_shorter_hit_and_a_warning(open_store, start_service, caplog):
+    store = open_store(start_service(max_request_keys=4))
+    keys = store.keys(tokens(6))
+    assert save(store, keys).dropped == 0
+    wipe(store)
+    assert outcome(store, keys[:4]) == (4, "complete")
+    wipe(store)
+    assert "max_request_keys" not in caplog.text
+    assert store.lookup(keys).num_blocks == 4
+    assert outcome(store, keys) == (4, "capacity")
+    assert caplog.text.count("6 blocks, and max_request_keys is 4") == 1
+    assert outcome(store, store.keys(tokens(6, 1))) == (0, "miss")
+
+
+def test_a_refusal_for_a_limit_does_not_look_like_a_miss(open_store, start_service, caplog):
+    store = open_store(start_service(max_request_keys=4))
+    # As with a service of an earlier release, which does not announce its limit.
+    link = store._core.attachment.link
+    link._within_limit = lambda span: span
+    assert outcome(store, store.keys(tokens(6))) == (0, "capacity")
+    assert "6 blocks, and max_request_keys is 4" in caplog.text

@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 from google.protobuf.message import DecodeError
 
-from kvstore.errors import UnavailableError
+from kvstore.errors import LimitError, UnavailableError
 from kvstore.rpc import framing
 from kvstore.rpc.convert import error_named
 from kvstore.v1 import session_pb2 as pb
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 OnReply = Callable[[Any], bool | None]
 
 _MAX_UNSENT_BYTES = 64 << 20
+_SECONDS_BETWEEN_WARNINGS = 60.0
 
 
 class Channel:
@@ -48,6 +49,7 @@ class Channel:
         self._unsent_bytes = 0
         self._unanswered_since: float | None = None
         self._reader: threading.Thread | None = None
+        self._next_warning = 0.0
         self.closed = False
         _channels.add(self)
 
@@ -111,6 +113,12 @@ class Channel:
             heartbeat = make_heartbeat()
             self._unanswered_since = time.monotonic()
             self.request(self.new_id(), on_reply, heartbeat=heartbeat)
+
+    def warn_of_limit(self, cause: str) -> None:
+        """Stores raise nothing for a limit, so without this it would look like a miss."""
+        if (now := time.monotonic()) >= self._next_warning:
+            self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
+            log.warning("a limit of the service cuts hits or saves short: %s", cause)
 
     def forget(self, request_id: int) -> None:
         with self._lock:
@@ -176,8 +184,11 @@ class Channel:
             self.closed = True
             self._socket.close()
             waiting, self._waiting = self._waiting, {}
-        gone = (partial(each, UnavailableError("the service has gone")) for each in waiting.values())
-        for tell in (on_close, *gone):
+        gone = (
+            partial(each, UnavailableError("the service has gone")) for each in waiting.values()
+        )
+        listeners: list[Callable[[], object]] = [on_close, *gone]
+        for tell in listeners:
             try:
                 tell()
             except Exception:
@@ -191,6 +202,8 @@ class Channel:
             on_notice(kind, body)
         elif on_reply := self._waiting.get(message.id):
             reply = error_named(body.kind, body.message) if kind == "refusal" else body
+            if isinstance(reply, LimitError):
+                self.warn_of_limit(str(reply))
             if not on_reply(reply):
                 with self._lock:
                     # A later request under the same id may have taken its place meanwhile.

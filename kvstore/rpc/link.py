@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvstore.errors import LimitError
 from kvstore.keys import Span
 from kvstore.mode import Mode
 from kvstore.namespace import Namespace
@@ -88,6 +89,8 @@ class HostLease:
         self._offsets: list[list[int]] = []
         self.num_blocks = 0
         self.from_remote = 0
+        # Whether the service was asked for only the start of the chain.
+        self._cut_short = False
         # Set last, so a reader that sees it also sees every offset.
         self.reason: Reason | None = None
 
@@ -114,7 +117,7 @@ class HostLease:
 
     def _on_reply(self, reply: pb.Fetched | Exception) -> bool:
         if isinstance(reply, Exception):
-            self.reason = Reason.MISS
+            self.reason = Reason.CAPACITY if isinstance(reply, LimitError) else Reason.MISS
         else:
             if not self._offsets:
                 self._firsts = [each.first for each in reply.places]
@@ -122,7 +125,9 @@ class HostLease:
             for offsets, places in zip(self._offsets, reply.places, strict=True):
                 offsets += places.offsets
             self.num_blocks, self.from_remote = reply.num_blocks, reply.from_remote
-            self.reason = reason_from_wire(reply.reason)
+            reason = reason_from_wire(reply.reason)
+            at_limit = self._cut_short and reason is Reason.COMPLETE
+            self.reason = Reason.CAPACITY if at_limit else reason
         if on_change := self._on_change:
             on_change()
         return not self.reason
@@ -176,6 +181,7 @@ class Link:
         self.arena_bytes: int = welcome.arena_bytes
         self.mode, self.require_salt = Mode.ON, False
         self.ranks_replaced = 0
+        self._max_keys: int | None = None
         try:
             framing.check_protocol(
                 welcome.oldest_protocol, welcome.protocol, welcome.version, "the service"
@@ -207,7 +213,7 @@ class Link:
 
     def start_find(self, span: Span, timeout: float) -> Callable[[float], int]:
         """The service answers within `timeout`. The result waits for that, so many seconds."""
-        find = pb.Find(span=_span(span), timeout_seconds=timeout)
+        find = pb.Find(span=_span(self._within_limit(span)), timeout_seconds=timeout)
         wait = self._channel.start_call(self._channel.new_id(), find=find)
         return lambda seconds: int(wait(seconds).num_blocks)
 
@@ -222,8 +228,10 @@ class Link:
         hint: bool = False,
         hinted: bool = False,
     ) -> None:
+        asked = self._within_limit(span)
+        lease._cut_short = asked is not span
         fetch = pb.Fetch(
-            span=_span(span),
+            span=_span(asked),
             shards=map(_shard, shards),
             timeout_seconds=timeout,
             priority=priority,
@@ -235,6 +243,7 @@ class Link:
 
     def ask_for_room(self, shard: Shard, span: Span, follows: Room | None = None) -> RoomRequest:
         """It `follows` a room that is still being filled. It then gets only what is free now."""
+        span = span.cut(0, self._max_keys)  # The room says how far it goes.
         reserve = pb.Reserve(
             span=_span(span), shard=_shard(shard), follows=follows.id if follows else 0
         )
@@ -329,6 +338,16 @@ class Link:
         if not isinstance(settings, Exception):
             self.mode = MODE_FROM_WIRE.get(settings.mode, Mode.OFF)
             self.require_salt = settings.require_salt
+            self._max_keys = settings.max_request_keys or None
+
+    def _within_limit(self, span: Span) -> Span:
+        """The service would refuse a longer one, and a shorter hit is better than none."""
+        if self._max_keys is None or len(span) <= self._max_keys:
+            return span
+        self._channel.warn_of_limit(
+            f"a request has {len(span)} blocks, and max_request_keys is {self._max_keys}"
+        )
+        return span.cut(0, self._max_keys)
 
     def _on_close(self) -> None:
         # The old arena now lives only as long as the leases on it.

@@ -116,8 +116,12 @@ class SessionProtocol(asyncio.Protocol):
         self._send(0, evicted=pb.Evicted(keys=keys))
 
     def announce(self, mode: Mode, request_id: int = 0) -> None:
-        salt = self._node.config.require_salt
-        self._send(request_id, settings=pb.Settings(mode=MODE_TO_WIRE[mode], require_salt=salt))
+        settings = pb.Settings(
+            mode=MODE_TO_WIRE[mode],
+            require_salt=self._node.config.require_salt,
+            max_request_keys=self._node.config.max_request_keys,
+        )
+        self._send(request_id, settings=settings)
 
     # What the engine asks.
 

@@ -109,12 +109,14 @@ class Refusal(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("mode", "require_salt")
+    __slots__ = ("mode", "require_salt", "max_request_keys")
     MODE_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_SALT_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_KEYS_FIELD_NUMBER: _ClassVar[int]
     mode: _types_pb2.Mode
     require_salt: bool
-    def __init__(self, mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., require_salt: bool = ...) -> None: ...
+    max_request_keys: int
+    def __init__(self, mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., require_salt: bool = ..., max_request_keys: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("keys", "parent", "salted")
