@@ -24,7 +24,7 @@ LARGE_CALLS = {
 @pytest.fixture
 def service(start_service, redis, open_store):
     service = start_service(redis_url=redis.url, redis_timeout=60)
-    open_store(service, name="a", drain_timeout=0)
+    open_store(service, name="a")
     return service
 
 
@@ -38,19 +38,24 @@ def freeze(service, cleanup):
 
 
 @pytest.mark.parametrize("call", LARGE_CALLS)
-def test_a_large_call_to_a_frozen_service_ends_and_so_does_closing(service, freeze, call):
-    client = kvstore.Client(service.address)
+def test_a_large_call_to_a_frozen_service_ends_and_holds_up_nothing(service, freeze, call):
+    client = kvstore.Client(service.address, grace=30)
     client.status()
+    client._grace = 0.2
     freeze()
-    with within(25), client, pytest.raises(kvstore.UnavailableError, match="in time"):
-        LARGE_CALLS[call](client)
+    with within(25), client:
+        with pytest.raises(kvstore.UnavailableError, match="in time"):
+            LARGE_CALLS[call](client)
+        with pytest.raises(kvstore.UnavailableError, match="in time"):
+            client.lookup(keys=[bytes(32)] * 3000, engine="a")
 
 
 @pytest.mark.parametrize("call", LARGE_CALLS)
 def test_so_does_the_asyncio_clients(service, freeze, call):
     async def route():
-        async with kvstore.AsyncClient(service.address) as client:
+        async with kvstore.AsyncClient(service.address, grace=30) as client:
             await client.status()
+            client._grace = 0.2
             freeze()
             await LARGE_CALLS[call](client)
 

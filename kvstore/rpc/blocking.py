@@ -1,8 +1,8 @@
 """Waits for gRPC's blocking calls, with a deadline of our own.
 
 gRPC's own deadline is not enough. A stream can outlive it if the server goes away as it starts,
-and so can any call whose request is stuck in the socket of a frozen server. Each function here
-raises TimeoutError after `limit` seconds, and cancels its call however it ends.
+and so can a large request that is stuck in the socket of a frozen server. Each wait here raises
+TimeoutError after `limit` seconds, and cancels its call however it ends.
 """
 
 import asyncio

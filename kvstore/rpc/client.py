@@ -6,6 +6,7 @@ from concurrent.futures import wait
 from typing import Any, Self, Unpack
 
 import grpc
+from google.protobuf.message import Message
 
 from kvstore.results import EngineInfo, LookupResult, PrefetchResult, PutResult
 from kvstore.rpc import blocking, calls
@@ -15,6 +16,10 @@ from kvstore.rpc.convert import state_from_wire, to_plain
 from kvstore.text import check_timeout
 from kvstore.v1 import blocks_pb2, cache_pb2
 from kvstore_workers.reason import Reason
+
+# gRPC keeps the deadline of a unary call that fits its 256 KiB retry buffer. Such a call is made
+# directly, since a wait of our own costs it a new thread, and a lookup a fifth more time.
+_SMALL_REQUEST_BYTES = 128 << 10
 
 
 class Client(BaseClient):
@@ -100,6 +105,8 @@ class Client(BaseClient):
 
     def _call(self, method: Any, request: Any, work: float = 0) -> Any:
         with self._translated():
+            if isinstance(request, Message) and request.ByteSize() <= _SMALL_REQUEST_BYTES:
+                return self._start(method, request, work)[0]
             return blocking.only_reply(*self._start(method.future, request, work))
 
     def _stream(self, method: Any, request: Any, work: float) -> Generator[Any, None, None]:
