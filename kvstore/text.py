@@ -80,7 +80,7 @@ def check_timeout(timeout: float | None, default: float) -> float:
     if timeout is None:
         return default
     with suppress(OverflowError):
-        if math.isfinite(timeout) and 0 <= timeout <= 86400:
+        if math.isfinite(timeout) and 0 <= float(timeout) <= 86400:
             return float(timeout)
     raise ValueError(f"a timeout is between 0 and 86400 seconds, not {timeout}")
 

@@ -1,4 +1,4 @@
-"""A forked child cannot hang on its parent's store, and neither it nor a core dump has the arena."""
+"""A forked child cannot hang on its parent's store. Neither it nor a core dump has the arena."""
 
 import os
 import re
@@ -14,7 +14,6 @@ import torch
 
 import kvstore
 from support.blocks import SPEC, fetch, outcome, save, tokens, wipe
-from support.servers import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -147,11 +147,11 @@ def test_no_handlers_exception_leaves_the_lock_held(open_store, service, lock_is
 
 def test_a_ctrl_c_anywhere_in_a_request_leaves_the_store_whole(open_store, service, lock_is_free):
     store = open_store(service, blocks=8)
-    stored, held = store.keys(tokens(2)), []
+    stored, new_keys, held = store.keys(tokens(2)), store.keys(tokens(2000, 1)), []
     save(store, stored)
 
     def request(number):
-        keys = store.keys(tokens(1, number + 1))
+        keys = new_keys[number : number + 1]
         store.lookup(keys)
         held.append(store.allocate(1))
         store.commit(keys, held[0])
@@ -176,12 +176,12 @@ def test_a_ctrl_c_anywhere_in_a_request_leaves_the_store_whole(open_store, servi
 def test_an_interrupted_save_or_load_leaves_no_copy_running(service, cleanup):
     config, layers = kvstore.CacheConfig(service=service.address), torch.ones(2, 4, 64)
     store = cleanup.enter_context(kvstore.TensorStore(SPEC, config, layers=[*layers], layout="x"))
-    stored, handles = store.keys(tokens(1)), []
+    stored, new_keys, handles = store.keys(tokens(1)), store.keys(tokens(2000, 1)), []
     assert store.save(stored, [0]).wait()
     with store.prefetch(stored, timeout=30).result() as hit:
 
         def request(number):
-            handles.append(store.save(store.keys(tokens(1, number + 1)), [1]))
+            handles.append(store.save(new_keys[number : number + 1], [1]))
             handles.append(store.load(hit, [2]))
 
         def check():

@@ -1,6 +1,5 @@
 """The store for an engine that owns its tensors and allocates its own blocks."""
 
-import math
 import operator
 from collections.abc import Iterable, Sequence
 
@@ -33,7 +32,7 @@ class Loading:
 
     def wait(self, layer: int | None = None) -> None:
         """Return once that layer and those before it, or all, can be read on any stream."""
-        if layer is not None and not 0 <= layer < self._num_layers:
+        if layer is not None and not 0 <= (layer := operator.index(layer)) < self._num_layers:
             raise ValueError(f"there is no layer {layer} among {self._num_layers}")
         if self._load:
             self._load.wait(layer)
@@ -116,9 +115,10 @@ class TensorStore(BaseStore):
         core, ids = self._core, self._check_ids(block_ids, group)
         if layers_at_once is not None and (layers_at_once := operator.index(layers_at_once)) < 1:
             raise ValueError(f"layers_at_once must be 1 or more, not {layers_at_once}")
-        if not -math.inf < priority < math.inf:
-            raise ValueError(f"a priority is an integer, not {priority!r}")
-        load, priority = None, int(priority)
+        try:
+            load, priority = None, int(priority)
+        except OverflowError:
+            raise ValueError(f"a priority is an integer, not {priority!r}") from None
         try:
             with core.lock:
                 offsets = self._offsets(hit, group, start, len(ids))

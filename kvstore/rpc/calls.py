@@ -1,5 +1,6 @@
 """The requests and replies that the blocking and the asyncio client share."""
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -66,7 +67,7 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
         keys=keys,
         recipe=recipe,
         salt=as_salt(chain.get("salt")),
-        salted=salted,
+        salted=salted is not None and bool(operator.index(salted)),
         lora=lora and dict(zip(("name", "path", "revision"), lora, strict=False)),
         media=[{"id": i, "offset": at, "length": n} for i, at, n in media],
     )
