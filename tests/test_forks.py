@@ -1,5 +1,6 @@
 """A forked child cannot hang on its parent's store. Neither it nor a core dump has the arena."""
 
+import dataclasses
 import os
 import re
 import signal
@@ -107,6 +108,22 @@ def test_what_was_under_way_ends_in_the_child(service, cleanup):
 
     in_child(check)
     assert not (job.done() or saving.done())
+
+
+def test_a_child_does_not_wait_for_its_parents_ranks(open_store, service):
+    specs = [dataclasses.replace(SPEC, tp_rank=rank, tp_size=2) for rank in range(2)]
+    first, second = (open_store(service, spec, "a") for spec in specs)
+    keys = first.keys(tokens(2))
+    for rank in (first, second):
+        save(rank, keys)
+    job = first.prefetch(keys, timeout=60)
+
+    def check():
+        assert job.result().num_blocks == 0
+
+    in_child(check)
+    assert outcome(second, keys, timeout=60) == (2, "complete")
+    assert job.result().num_blocks == 2
 
 
 @linux_only

@@ -69,7 +69,7 @@ class Core:
         self.config = config
         self.identity = identity
         self.lock = SafeCondition()
-        self.closed = False
+        self.closed = self.forked = False
         # Told of each arena that is mapped, with its service's boot id.
         self.on_arena: Callable[[str, HostBuffer], None] = lambda *_: None
         self.attachment = Attachment(config, identity, service, self.lock, self._open_arena)
@@ -162,7 +162,7 @@ class Core:
 
     def detach_in_child(self, whole: bool) -> None:
         """A forked child has no session, arena or threads, so what was under way ends here."""
-        self.closed = self.closed or not whole
+        self.forked, self.closed = True, self.closed or not whole
         error = UnavailableError("a forked child cannot copy its parent's blocks")
         with self.lock:
             self.loader.fail_all(error)

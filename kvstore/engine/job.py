@@ -101,7 +101,7 @@ class Prefetch(ABC, Generic[L]):
     @uninterrupted
     def cancel(self) -> None:
         self.end(Reason.CANCELLED)
-        if self.core.closed:
+        if self.core.closed or self.core.forked:  # No agreement of the ranks can reach us.
             self._settle(0, Reason.CANCELLED)
 
     def take(self) -> L:
