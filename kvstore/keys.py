@@ -87,11 +87,14 @@ class Key(bytes):
 
 
 @lru_cache(maxsize=1024)
-def _key_type(origin: Origin) -> type[Key]:
+def _key_type(origin: Origin) -> type[bytes]:
+    # These have little to forget, and some serializers refuse a subclass of bytes.
+    if origin == (Recipe(16, "sha256_cbor", DEFAULT_SEED), False, None):
+        return bytes
     return type("Key", (Key,), {"__slots__": (), "origin": origin})
 
 
-def _make_key(origin: Origin, data: bytes) -> Key:
+def _make_key(origin: Origin, data: bytes) -> bytes:
     return _key_type(origin)(data)
 
 

@@ -104,6 +104,11 @@ def test_copied_keys_keep_their_salt_and_their_recipe(open_store, start_service)
                 lookup(copied(store.keys(tokens(2))))
 
 
+def test_ordinary_keys_are_plain_bytes(store):
+    keys = store.keys(tokens(2))
+    assert set(map(type, [*keys, keys[0]])) == {bytes}
+
+
 def test_keys_do_not_follow_later_changes_to_their_arguments(store):
     lora = list(V1)
     keys = store.keys(tokens(2), lora=lora)
