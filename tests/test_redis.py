@@ -350,7 +350,7 @@ def test_on_a_slow_link_the_write_queue_stays_under_its_cap(open_store, start_se
     wait_until(all_in_host, 5)
     assert 0 < max(queued) <= 8 * BLOCK_BYTES
     proxy.bytes_a_second = None
-    assert store.flush(10).dropped == service.status()["writes"]["dropped_blocks"]["queue_full"] > 0
+    assert store.flush(10).dropped == 0
 
 
 def test_a_hit_in_host_memory_renews_the_block_in_redis(open_store, service, redis):

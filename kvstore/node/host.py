@@ -48,6 +48,8 @@ class HostTier:
         self._last_hole_end = 0
         self.index = Index(POLICIES[policy](), self._free)
         self.tables: dict[Namespace, Table] = {}
+        # What saves have reserved and not yet committed.
+        self.reserved_bytes = 0
         # Once set, no slot is handed out again, so engines can finish their loads after we exit.
         self.sealed = False
         # Each is told of every block that is freed.

@@ -28,7 +28,7 @@ from kvstore_workers.write_back import WriteBack
 
 log = logging.getLogger(__name__)
 
-# How long a save waits for Redis to catch up, before it goes to host memory alone.
+# How long a save waits for Redis to catch up, before it goes on and is written later.
 WRITE_PATIENCE = 0.5
 
 
@@ -48,7 +48,7 @@ class Node:
         self.remote = RemoteTier(config, stats) if config.redis_url else None
         self.host = HostTier(size, stats, config.eviction_policy)
         cap = config.max_write_queue or size // 4
-        self.writer = WriteBack(self.host, self.remote, stats, cap) if self.remote else None
+        self.writer = self.remote and WriteBack(self.host, self.remote, stats, cap, self._is_paused)
         self.prefetcher = Prefetcher(self.host, self.remote, stats, self._writes_hold_room)
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
         self._reservations: WeakSet[Reservation] = WeakSet()
@@ -117,7 +117,7 @@ class Node:
 
     def release(self, fetch: Fetch) -> None:
         self.prefetcher.release(fetch)
-        if self.writer and self.mode is Mode.ON and not fetch.namespace.private:
+        if self.writer and not fetch.namespace.private:
             self.writer.renew(fetch.namespace, fetch.span.keys[: len(fetch.blocks)])
 
     async def reserve(self, namespace: Namespace, span: Span) -> Reservation | None:
@@ -135,8 +135,10 @@ class Node:
         """Room for the batch after one that is still being filled, if that takes no wait."""
         namespace = earlier.namespace
         writer = None if namespace.private else self.writer
-        if earlier.stale or (
-            writer and not writer.fits(self._batch_bytes(namespace, span, writer))
+        if earlier.stale:
+            return None
+        if writer and not writer.has_room(
+            earlier.size + self._batch_bytes(namespace, span, writer)
         ):
             return None
         earlier.successor = self._reserve_now(namespace, span, writer, ahead=True)
@@ -156,6 +158,8 @@ class Node:
     def set_mode(self, mode: Mode) -> None:
         log.warning("the mode is now %s", mode)
         self.mode = mode
+        if self.writer:
+            self.writer.enable(mode is Mode.ON)
         if mode is Mode.OFF:
             self.prefetcher.abandon(lambda _: True)
         for rank in self.engines.all_ranks():
@@ -173,9 +177,10 @@ class Node:
         """Stop handing out memory, and give pending writes a bounded time."""
         self.host.sealed = True
         self.prefetcher.abandon(lambda _: True)
-        if self.writer and not await self.writer.drain(self.config.drain_timeout):
-            left = format_size(self.writer.queued_bytes)
-            log.warning("%s were not written to Redis within drain_timeout", left)
+        if self.writer:
+            await self.writer.finish(self.config.drain_timeout)
+            if left := self.writer.unwritten_blocks:
+                log.warning("%d blocks were not written to Redis before stopping", left)
 
     def close(self) -> None:
         if self.remote:
@@ -187,16 +192,19 @@ class Node:
     def _batch_bytes(self, namespace: Namespace, span: Span, writer: WriteBack) -> int:
         held = self.host.table(namespace).blocks
         lacking = sum(key not in held for key in span.keys[:MAX_KEYS])
-        return min(lacking, batch_blocks(namespace, writer)) * namespace.block_bytes
+        return min(lacking, batch_blocks(namespace, self.host, writer)) * namespace.block_bytes
 
     def _reserve_now(
         self, namespace: Namespace, span: Span, writer: WriteBack | None, ahead: bool = False
     ) -> Reservation | None:
-        if self.mode is not Mode.ON or self.host.sealed or any(p(namespace) for p in self._pauses):
+        if self.mode is not Mode.ON or self.host.sealed or self._is_paused(namespace):
             return None
-        reservation = Reservation(self.host, writer, self.stats, namespace, span, ahead)
+        reservation = Reservation(self.host, writer, namespace, span, ahead)
         self._reservations.add(reservation)
         return reservation if reservation.num_keys else None
+
+    def _is_paused(self, namespace: Namespace) -> bool:
+        return any(concerns(namespace) for concerns in self._pauses)
 
     def _writes_hold_room(self) -> bool:
         return bool(self.writer and self.writer.queued_bytes)

@@ -160,9 +160,13 @@ class RemoteTier:
             log.warning("%d corrupt blocks of namespace %s in Redis", corrupt, namespace.id)
 
     async def write(
-        self, namespace: Namespace, keys: Sequence[bytes], sources: Sequence[memoryview]
+        self,
+        namespace: Namespace,
+        keys: Sequence[bytes],
+        sources: Sequence[memoryview],
+        on_failure: Callable[[Sequence[int]], None] = lambda _: None,
     ) -> int:
-        """Returns the number of blocks that Redis may not hold."""
+        """Returns the number of blocks that Redis may not hold. `on_failure` gets their places."""
 
         def write(
             server: Server | None, share: Sequence[bytes], at: Sequence[int]
@@ -174,7 +178,9 @@ class RemoteTier:
         if written := sum(count or 0 for _, count in outcomes):
             self._stats.remote["written_bytes"] += written * namespace.block_bytes
             await self._describe(namespace)
-        return sum(len(share) for share, count in outcomes if count is None)
+        failed = [position for share, count in outcomes if count is None for position in share]
+        on_failure(failed)
+        return len(failed)
 
     def close(self) -> None:
         for task in self._tasks.running:

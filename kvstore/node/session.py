@@ -13,7 +13,7 @@ from kvstore.node.agreement import Verdict
 from kvstore.node.engines import MAX_ADAPTERS, Engine, Rank, RankControl
 from kvstore.node.joint_fetch import JointFetch
 from kvstore.node.node import Node
-from kvstore.node.reservation import Reservation, settled
+from kvstore.node.reservation import Reservation
 from kvstore.node.stats import TIER_COUNTS, TIER_GAUGES
 from kvstore.reach import EVERY_BLOCK
 from kvstore.text import check_name
@@ -137,16 +137,19 @@ class Session:
             # At once, since the earlier one's commit may be the very next message.
             if reservation := self._node.reserve_ahead(earlier, span):
                 self._reservations[lease_id] = reservation
-            return settled(reservation)
+            answer = asyncio.get_running_loop().create_future()
+            answer.set_result(reservation)
+            return answer
         # Entered at once, so that a drop which comes during the wait is not lost.
         self._reservations[lease_id] = None
         return asyncio.ensure_future(self._reserve(lease_id, namespace, span))
 
-    def commit(self, lease_id: int) -> "asyncio.Future[list[int]]":
+    def commit(self, lease_id: int) -> "asyncio.Future[int]":
+        """The future gives the number of blocks that did not reach Redis."""
         reservation = self._reservations.pop(lease_id, None)
         if reservation is None:
             raise ConflictError(f"there is no reservation {lease_id}")
-        return reservation.commit()
+        return reservation.commit().done
 
     def vote(
         self, topic: bytes, hit: Verdict, deadline: float, tell: Callable[[int, Reason], None]

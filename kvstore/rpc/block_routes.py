@@ -13,6 +13,7 @@ from kvstore.node.node import Node
 from kvstore.node.reservation import MAX_KEYS
 from kvstore.rpc.routes import read_chain, read_timeout
 from kvstore.v1 import blocks_pb2 as pb
+from kvstore_workers.backlog import Receipt
 from kvstore_workers.prefetch import Fetch
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ class BlockRoutes:
             raise ValueError(
                 f"this namespace's blocks have {size} bytes, not {request.block_bytes}"
             )
-        writes: list[asyncio.Future[list[int]]] = []
+        writes: list[Receipt] = []
         # Gathered outside the arena, so that a slow sender holds none of it.
         data = bytearray()
         while request is not grpc.aio.EOF:
@@ -56,7 +57,11 @@ class BlockRoutes:
                 f"the data ends {len(data)} bytes into a block of {size}. The {received} whole"
                 " blocks before that were taken"
             )
-        dropped += sum(map(sum, await asyncio.gather(*writes)))
+        if writes:
+            # Redis may be far behind, and the caller needs its answer before its deadline.
+            patience = 0.75 * (context.time_remaining() or _IDLE_SECONDS)
+            await asyncio.wait([receipt.done for receipt in writes], timeout=patience)
+        dropped += sum(receipt.dropped + receipt.pending for receipt in writes)
         return pb.PutResponse(num_blocks=received, dropped_blocks=dropped)
 
     async def Get(self, request: pb.GetRequest, context: Any) -> None:
@@ -100,7 +105,7 @@ class BlockRoutes:
         namespace: Namespace,
         span: Span,
         data: bytearray,
-        writes: "list[asyncio.Future[list[int]]]",
+        writes: list[Receipt],
     ) -> int:
         """Store one batch from the start of `data`, and return how many blocks that was."""
         reservation = await self._node.reserve(namespace, span)

@@ -198,8 +198,8 @@ class SessionProtocol(asyncio.Protocol):
         self._when_done(request_id, reserved, reply)
 
     def _on_commit(self, request_id: int, _: pb.Commit) -> None:
-        def reply(dropped: list[int]) -> None:
-            self._send(request_id, written=pb.Written(dropped_blocks=sum(dropped)))
+        def reply(dropped: int) -> None:
+            self._send(request_id, written=pb.Written(dropped_blocks=dropped))
 
         self._when_done(request_id, self._session.commit(request_id), reply)
 

@@ -1,128 +1,295 @@
-"""Writes host blocks through to Redis in the background, behind a byte cap."""
+"""Writes host blocks to Redis in the background, for as long as host memory has them."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from kvstore_workers.backlog import Backlog, Delay, Receipt
 from kvstore_workers.tasks import Tasks
 
 if TYPE_CHECKING:
     from kvstore.index import Block
+    from kvstore.keys import Span
     from kvstore.namespace import Namespace
     from kvstore.node.host import HostTier
     from kvstore.node.remote import RemoteTier
     from kvstore.node.stats import Stats
 
 BATCH_BYTES = 16 << 20
+_BATCH_BLOCKS = 4096
 _MAX_UNCHECKED_KEYS = 1 << 20
 # A prefix that keeps hitting in host memory is renewed in Redis this often.
 _RENEW_SECONDS = 1.0
+_RETRY_SECONDS = 0.25
 
 
 class WriteBack:
-    def __init__(self, host: HostTier, remote: RemoteTier, stats: Stats, cap: int) -> None:
-        self._host = host
-        self._remote = remote
-        self._stats = stats
+    """Only the queue, at most `cap` bytes, is pinned. Other blocks wait in one of two backlogs.
+
+    `is_paused` says whether a namespace is being cleared from Redis.
+    """
+
+    def __init__(
+        self,
+        host: HostTier,
+        remote: RemoteTier,
+        stats: Stats,
+        cap: int,
+        is_paused: Callable[[Namespace], bool],
+    ) -> None:
+        self._host, self._remote, self._stats, self._is_paused = host, remote, stats, is_paused
+        self._loop = asyncio.get_running_loop()
         self.cap = cap
         self.queued_bytes = 0
         self.tasks = Tasks()
+        self._queued: set[Block] = set()
         self._shrunk = asyncio.Event()
         # Set once a wait for room has failed, so that a slow link holds up no more saves.
         self._congested = False
+        self._enabled = True
+        # Blocks that found the queue full. Their commits wait for them.
+        self._overflow = Backlog(host, self._count_lost)
+        # Blocks that Redis failed to take, or has lost. They go a batch at a time, beside new ones.
+        self._retries = Backlog(host, self._count_lost)
+        self._retrying = False
+        self._retry_timer: asyncio.TimerHandle | None = None
+        # Namespaces whose last write failed. They are tried with a single block.
+        self._failing: set[Namespace] = set()
         self._unchecked_keys = 0
         self._used: dict[Namespace, dict[bytes, None]] = {}
-        self._renewer: asyncio.Task[None] | None = None
+        self._renew_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def unwritten_blocks(self) -> int:
+        return len(self._queued) + len(self._overflow) + len(self._retries)
+
+    def is_delayed(self, block: Block) -> bool:
+        return block in self._overflow or block in self._retries
 
     async def wait_for_room(self, nbytes: int, timeout: float) -> None:
         """A burst of saves is slowed to Redis's pace, as long as Redis keeps up at all."""
         deadline = time.monotonic() + timeout
-        while not self.fits(nbytes) and not self._congested and self._remote.usable:
+        while not self.has_room(nbytes) and not self._congested and self._remote.usable:
             self._shrunk.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - time.monotonic()):
                     await self._shrunk.wait()
-            self._congested = time.monotonic() >= deadline and not self.fits(nbytes)
+            self._congested = time.monotonic() >= deadline and not self.has_room(nbytes)
 
-    def fits(self, nbytes: int) -> bool:
+    def has_room(self, nbytes: int) -> bool:
+        return not nbytes or (self._fits(nbytes) and not self._overflow)
+
+    def write(
+        self, namespace: Namespace, span: Span, filled: Sequence[Block], old: Sequence[bytes]
+    ) -> Receipt:
+        """Write a commit's new blocks, and those of its `old` keys that Redis has lost."""
+        if self._unchecked_keys + len(old) > _MAX_UNCHECKED_KEYS:
+            old = []
+        receipt = Receipt(len(filled) + len(old))
+        if old:
+            self._unchecked_keys += len(old)
+            self.tasks.start(self._refill(namespace, old, receipt))
+        self._submit(namespace, filled, receipt)
+        # The engine may keep hitting the chain's head on its device, where we do not see it.
+        if span.parent and self._host.table(namespace).blocks.get(span.parent) not in self._queued:
+            self.renew(namespace, [span.parent])
+        return receipt
+
+    def renew(self, namespace: Namespace, keys: Sequence[bytes]) -> None:
+        """Tell Redis, a little later, that these blocks were used, and write those it has lost."""
+        if not keys or self._unchecked_keys > _MAX_UNCHECKED_KEYS or not self._may_write(namespace):
+            return
+        used = self._used.setdefault(namespace, {})
+        self._unchecked_keys -= len(used)
+        used.update(dict.fromkeys(keys))
+        self._unchecked_keys += len(used)
+        if not self._renew_timer:
+            self._renew_timer = self._loop.call_later(_RENEW_SECONDS, self._renew_used)
+
+    def enable(self, enabled: bool) -> None:
+        """While disabled, the queue drains and every other block stays in host memory."""
+        self._enabled = enabled
+        while self._overflow and not enabled:
+            namespace = self._overflow.next_namespace
+            self._retry_later(self._overflow.take(namespace, len(self._overflow)), "queue_full")
+        self._pump()
+
+    async def drain(self, timeout: float) -> bool:
+        """Before a clear: give up what paused namespaces have not sent, and wait for the rest."""
+        self._overflow.discard(self._is_paused)
+        self._retries.discard(self._is_paused)
+        for namespace in list(filter(self._is_paused, self._used)):
+            self._unchecked_keys -= len(self._used.pop(namespace))
+        tasks = set(self.tasks.running)
+        return not tasks or not (await asyncio.wait(tasks, timeout=timeout))[1]
+
+    async def finish(self, timeout: float) -> None:
+        """Before we exit: write the backlogs too, for as long as Redis takes them."""
+        self._end_retry_pause()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while self.tasks.running:
+                    await asyncio.wait(self.tasks.running)
+
+    def _fits(self, nbytes: int) -> bool:
         return self.queued_bytes + nbytes <= self.cap or not self.queued_bytes
 
-    def admit(self, nbytes: int) -> bool:
-        """Take room in the queue, which `write` or `withdraw` gives back."""
-        if not self.fits(nbytes):
-            return False
-        self.queued_bytes += nbytes
-        return True
+    def _may_write(self, namespace: Namespace) -> bool:
+        return self._enabled and not self._is_paused(namespace)
 
-    def withdraw(self, nbytes: int) -> None:
-        self.queued_bytes -= nbytes
+    def _batch_blocks(self, namespace: Namespace) -> int:
+        blocks = min(BATCH_BYTES, self.cap // 2) // namespace.block_bytes
+        return min(max(blocks, 1), _BATCH_BLOCKS)
+
+    def _submit(self, namespace: Namespace, blocks: Sequence[Block], receipt: Receipt) -> None:
+        """Into the queue while it has room, and the rest into the overflow."""
+        delay, step = Delay(namespace, "queue_full", (receipt,)), self._batch_blocks(namespace)
+        if not self._may_write(namespace):
+            self._retry_later(dict.fromkeys(blocks, delay), "queue_full")
+            return
+        for block in filter(self._retries.__contains__, blocks if self._retries else ()):
+            self._retries.remove(block)
+        for start in range(0, len(blocks), step):
+            batch = blocks[start : start + step]
+            if self.has_room(len(batch) * namespace.block_bytes):
+                self._start(namespace, dict.fromkeys(batch, delay))
+            else:
+                self._delay(self._overflow, batch, delay)
+
+    def _pump(self) -> None:
+        """Move blocks from the backlogs to the queue, while it has room for a whole batch."""
+        while self._enabled:
+            retry_is_due = bool(self._retries) and not (self._retrying or self._retry_timer)
+            backlog = self._retries if retry_is_due else self._overflow
+            if not backlog:
+                break
+            namespace = backlog.next_namespace
+            probing = retry_is_due and namespace in self._failing
+            most = 1 if probing else self._batch_blocks(namespace)
+            if not self._fits(most * namespace.block_bytes):
+                break
+            if batch := backlog.take(namespace, most):
+                self._retrying |= retry_is_due
+                self._start(namespace, batch, is_retry=retry_is_due)
+        if not (self._overflow or self._retries):
+            self._host.watchers.discard(self._on_free)
+            self._failing.clear()
+
+    def _start(
+        self, namespace: Namespace, batch: Mapping[Block, Delay], is_retry: bool = False
+    ) -> None:
+        self._host.index.pin(batch)
+        self._queued.update(batch)
+        self.queued_bytes += len(batch) * namespace.block_bytes
+        self.tasks.start(self._write(namespace, batch, is_retry))
+
+    async def _write(
+        self, namespace: Namespace, batch: Mapping[Block, Delay], is_retry: bool
+    ) -> None:
+        blocks, positions = list(batch), list[int]()
+        sources = [self._host.view(block, namespace) for block in blocks]
+        keys = [block.key for block in blocks]
+        await self._remote.write(namespace, keys, sources, on_failure=positions.extend)
+        failed = {blocks[position]: batch[blocks[position]] for position in sorted(positions)}
+        for block, delay in batch.items():
+            for receipt in () if block in failed else delay.receipts:
+                receipt.settle(1)
+        self._retry_later(failed, "redis_error")
+        self._retrying &= not is_retry
+        if not failed:
+            self._failing.discard(namespace)
+        else:
+            self._failing.add(namespace)
+            if not self._retry_timer and self._failing.issuperset(self._retries.queues):
+                self._retry_timer = self._loop.call_later(_RETRY_SECONDS, self._end_retry_pause)
+        self._queued.difference_update(blocks)
+        self.queued_bytes -= len(blocks) * namespace.block_bytes
+        self._host.release(blocks)
+        self._pump()
         self._congested &= self.queued_bytes > 0
         self._shrunk.set()
 
-    def write(self, namespace: Namespace, blocks: Sequence[Block]) -> list[asyncio.Task[int]]:
-        """Queue admitted blocks. Each task gives the number of blocks that it dropped."""
-        self._host.index.pin(blocks)
-        step = max(BATCH_BYTES // namespace.block_bytes, 1)
-        batches = [blocks[start : start + step] for start in range(0, len(blocks), step)]
-        return [self.tasks.start(self._write(namespace, batch)) for batch in batches]
+    def _retry_later(self, blocks: Mapping[Block, Delay], cause: str) -> None:
+        """Their commits hear now that they are not in Redis, since an outage may last."""
+        later: Delay | None = None
+        for block, delay in blocks.items():
+            for receipt in delay.receipts:
+                receipt.settle(1, dropped=1)
+            later = later or Delay(delay.namespace, cause)
+            if block.table is None or self._is_paused(delay.namespace):
+                self._count_lost(later)
+            else:
+                self._delay(self._retries, [block], later if delay.cause else delay)
 
-    def refill(self, namespace: Namespace, keys: Sequence[bytes]) -> list[asyncio.Task[int]]:
-        """Write again those of these host blocks that Redis has lost."""
-        if not keys or self._unchecked_keys + len(keys) > _MAX_UNCHECKED_KEYS:
-            return []
-        self._unchecked_keys += len(keys)
-        return [self.tasks.start(self._refill(namespace, keys))]
+    def _delay(self, backlog: Backlog, blocks: Sequence[Block], delay: Delay) -> None:
+        backlog.add(blocks, delay)
+        self._host.watchers.add(self._on_free)
 
-    def renew(self, namespace: Namespace, keys: Sequence[bytes]) -> None:
-        """Tell Redis, a little later, that these blocks were used."""
-        if not keys or sum(map(len, self._used.values())) > _MAX_UNCHECKED_KEYS:
-            return
-        if self._renewer is None or self._renewer.done():
-            self._renewer = self.tasks.start(self._renew())
-        self._used.setdefault(namespace, {}).update(dict.fromkeys(keys))
+    def _end_retry_pause(self) -> None:
+        if self._retry_timer:
+            self._retry_timer.cancel()
+        self._retry_timer = None
+        self._pump()
 
-    async def drain(self, timeout: float) -> bool:
-        """Wait for the writes that are queued now, and say whether they ended in time."""
-        tasks = self.tasks.running - {self._renewer}
-        return not tasks or not (await asyncio.wait(tasks, timeout=timeout))[1]
+    def _on_free(self, block: Block) -> None:
+        self._overflow.forget(block)
+        self._retries.forget(block)
 
-    async def _write(self, namespace: Namespace, blocks: Sequence[Block]) -> int:
-        sources = [self._host.view(block, namespace) for block in blocks]
-        dropped = await self._remote.write(namespace, [block.key for block in blocks], sources)
-        self.withdraw(len(blocks) * namespace.block_bytes)
-        self._host.release(blocks)
-        self._stats.dropped["redis_error"] += dropped
-        return dropped
+    def _count_lost(self, delay: Delay) -> None:
+        if delay.cause:
+            self._stats.dropped[delay.cause] += 1
+        for receipt in delay.receipts:
+            receipt.settle(1, dropped=1)
 
-    async def _refill(self, namespace: Namespace, keys: Sequence[bytes]) -> int:
-        try:
-            held = await self._remote.renew(namespace, keys)
-            dropped = held.count(None)
-            self._stats.dropped["redis_error"] += dropped
-            lost = [key for key, is_held in zip(keys, held, strict=True) if is_held is False]
-            step = max(min(BATCH_BYTES, self.cap) // namespace.block_bytes, 1)
-            for start in range(0, len(lost), step):
-                dropped += await self._write_again(namespace, lost[start : start + step])
-            return dropped
-        finally:
-            self._unchecked_keys -= len(keys)
-
-    async def _write_again(self, namespace: Namespace, keys: Sequence[bytes]) -> int:
-        await self.wait_for_room(len(keys) * namespace.block_bytes, timeout=1)
+    async def _refill(self, namespace: Namespace, keys: Sequence[bytes], receipt: Receipt) -> None:
+        in_redis = await self._remote.renew(namespace, keys)
+        self._unchecked_keys -= len(keys)
         held = self._host.table(namespace).blocks
-        blocks = [held[key] for key in keys if key in held]
-        if not (blocks and self.admit(len(blocks) * namespace.block_bytes)):
-            blocks = []
-        self._stats.dropped["queue_full"] += len(keys) - len(blocks)
-        return len(keys) - len(blocks) + sum(await asyncio.gather(*self.write(namespace, blocks)))
+        lacking = [key for key, is_there in zip(keys, in_redis, strict=True) if not is_there]
+        blocks = list(dict.fromkeys(held[key] for key in lacking if key in held))
+        evicted = sum(key not in held for key in lacking)
+        self._stats.dropped["queue_full"] += evicted
+        receipt.settle(len(keys) - len(blocks), dropped=evicted)
+        self._submit(namespace, blocks, receipt)
 
-    async def _renew(self) -> None:
-        while self._used:
-            await asyncio.sleep(_RENEW_SECONDS)
-            used, self._used = self._used, {}
-            for namespace, keys in used.items():
-                await self._remote.renew(namespace, list(keys))
+    def _renew_used(self) -> None:
+        used, self._used, self._renew_timer = self._used, {}, None
+        self.tasks.start(self._renew(used))
+
+    async def _renew(self, used: Mapping[Namespace, dict[bytes, None]]) -> None:
+        for namespace, keys in used.items():
+            # Where a block is lost its ancestors may be too, and it is of no use without them.
+            lost = await self._find_lost(namespace, list(keys))
+            await self._find_lost(namespace, _ancestors(lost, keys))
+            self._unchecked_keys -= len(keys)
+            self._pump()
+
+    async def _find_lost(self, namespace: Namespace, keys: Sequence[bytes]) -> list[Block]:
+        """Renew these keys, and add the host blocks that Redis lacks to the retries."""
+        in_redis = await self._remote.renew(namespace, keys)
+        if False not in in_redis or self._is_paused(namespace):
+            return []
+        held = self._host.table(namespace).blocks
+        lost = [
+            block
+            for key, is_there in zip(keys, in_redis, strict=True)
+            if is_there is False and (block := held.get(key))
+            if block not in self._queued and not self.is_delayed(block)
+        ]
+        self._delay(self._retries, lost, Delay(namespace, None))
+        return lost
+
+
+def _ancestors(blocks: Sequence[Block], known: Mapping[bytes, None]) -> list[bytes]:
+    """The keys of these blocks' ancestors in host memory, but for those that are known."""
+    found: dict[bytes, None] = {}
+    for block in blocks:
+        held, key = block.table.blocks if block.table else {}, block.parent
+        while key and key in held and key not in known and key not in found:
+            found[key] = None
+            key = held[key].parent
+    return list(found)

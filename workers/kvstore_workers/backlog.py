@@ -1,0 +1,108 @@
+"""Host blocks that Redis lacks and that wait, unpinned, for their turn to be written."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvstore.index import Block
+    from kvstore.namespace import Namespace
+    from kvstore.node.host import HostTier
+
+
+class Receipt:
+    """One commit's blocks. `done` gives how many of them the first try did not get to Redis."""
+
+    def __init__(self, pending: int, dropped: int = 0) -> None:
+        self.pending, self.dropped = pending, dropped
+        self.done: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self.settle(0)
+
+    def settle(self, blocks: int, dropped: int = 0) -> None:
+        self.pending -= blocks
+        self.dropped += dropped
+        if not (self.pending or self.done.done()):
+            self.done.set_result(self.dropped)
+
+
+@dataclass(frozen=True)
+class Delay:
+    """Why a block is not written yet, and which commits wait for it."""
+
+    namespace: Namespace
+    # What it counts as if it leaves host memory first. None if it has been in Redis before.
+    cause: str | None
+    receipts: tuple[Receipt, ...] = ()
+
+
+class Backlog:
+    """Namespaces take turns. Within one, the oldest block goes first, but after its ancestors.
+
+    It is bounded by the host tier: its owner has it `forget` each block that is freed.
+    """
+
+    def __init__(self, host: HostTier, on_lost: Callable[[Delay], None]) -> None:
+        self._host, self._on_lost = host, on_lost
+        self._delays: dict[Block, Delay] = {}
+        self.queues: OrderedDict[Namespace, OrderedDict[Block, None]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._delays)
+
+    def __contains__(self, block: Block) -> bool:
+        return block in self._delays
+
+    @property
+    def next_namespace(self) -> Namespace:
+        return next(iter(self.queues))
+
+    def add(self, blocks: Iterable[Block], delay: Delay) -> None:
+        for block in blocks:
+            if earlier := self._delays.get(block):
+                self._delays[block] = replace(earlier, receipts=earlier.receipts + delay.receipts)
+                continue
+            if delay.namespace not in self.queues:
+                self.queues[delay.namespace] = OrderedDict()
+            self._delays[block] = delay
+            self.queues[delay.namespace][block] = None
+
+    def take(self, namespace: Namespace, most: int) -> dict[Block, Delay]:
+        """Remove and return up to `most` blocks, heads first."""
+        queue, held = self.queues[namespace], self._host.table(namespace).blocks
+        self.queues.move_to_end(namespace)
+        taken: dict[Block, Delay] = {}
+        while queue and len(taken) < most:
+            block = next(iter(queue))
+            seen = {block}  # A caller's keys can make parents go round in a circle.
+            while (parent := held.get(block.parent or b"")) in queue and parent not in seen:
+                assert parent
+                seen.add(block := parent)
+                queue.move_to_end(block, last=False)
+            delay = self.remove(block)
+            if block.table is None:  # It was cleared, and only a pin keeps it.
+                self._on_lost(delay)
+            else:
+                taken[block] = delay
+        return taken
+
+    def remove(self, block: Block) -> Delay:
+        delay = self._delays.pop(block)
+        queue = self.queues[delay.namespace]
+        del queue[block]
+        if not queue:
+            del self.queues[delay.namespace]
+        return delay
+
+    def discard(self, concerns: Callable[[Namespace], bool]) -> None:
+        for namespace in list(filter(concerns, self.queues)):
+            for block in list(self.queues[namespace]):
+                self._on_lost(self.remove(block))
+
+    def forget(self, block: Block) -> None:
+        """The block has left host memory."""
+        if block in self._delays:
+            self._on_lost(self.remove(block))
