@@ -20,6 +20,7 @@ from kvstore.prompt import Prompt
 from kvstore.results import PrefetchResult
 from kvstore_workers.reason import Reason
 from kvstore_workers.tasks import Tasks
+from kvstore_workers.turns import Callers, Place, Seats
 
 # How long a rank gets, past the deadline or a cancel, to say how far it got.
 _RANK_GRACE = 0.05
@@ -209,6 +210,7 @@ class Hints:
         self._node = node
         self.tasks = Tasks()
         self._running: dict[str, Hint] = {}
+        self._seats = Seats[Hint]()
         self._finished: dict[str, tuple[Hint, float]] = {}
 
     def start(
@@ -234,7 +236,9 @@ class Hints:
             if first.request != hint.request:
                 raise ConflictError(f"the id {name!r} belongs to another prefetch")
             return first
-        node.check_backlog(max(len(self._running), len(node.prefetcher.running)))
+        # One that host memory can answer ends at once, and needs no seat.
+        if for_device or not (self._is_crowded() and node.host_has(target.namespaces, span)):
+            self._seat(hint, Place.of(priority, Callers.HINTS))
         self._running[name] = hint
         task = self.tasks.start(hint.run(for_device, timeout, priority))
         task.add_done_callback(lambda _: self._remember(name))
@@ -252,7 +256,23 @@ class Hints:
             self.named(name).cancel(release=True)
         self._node.holds.drop_hint(name)
 
+    def _is_crowded(self) -> bool:
+        most = max(len(self._seats), len(self._node.prefetcher.running))
+        return most >= self._node.config.max_prefetches
+
+    def _seat(self, hint: Hint, place: Place) -> None:
+        """At max_prefetches, a less urgent hint is cancelled to make room, or this one refused."""
+        if len(self._seats) >= self._node.config.max_prefetches:
+            if not (displaced := self._seats.gives_way_to(place)):
+                raise self._node.too_many_prefetches()
+            self._seats.discard(displaced)
+            displaced.cancel()
+        elif not self._node.prefetcher.has_seat_for(place):
+            raise self._node.too_many_prefetches()
+        self._seats.add(hint, place)
+
     def _remember(self, name: str) -> None:
+        self._seats.discard(self._running[name])
         until = time.monotonic() + self._node.config.hint_ttl + _MEMORY_SECONDS
         self._finished[name] = self._running.pop(name), until
 

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from kvstore.errors import LimitError
 from kvstore.index import Block
 from kvstore.keys import Span
 from kvstore.mode import Mode
@@ -13,8 +12,9 @@ from kvstore.node.node import Node
 from kvstore.node.remote import RemoteTier
 from kvstore.node.survey import Survey
 from kvstore.reach import EVERY_BLOCK, longest_hit
-from kvstore_workers.prefetch import Fetch
+from kvstore_workers.prefetch import Fetch, Team
 from kvstore_workers.reason import Reason
+from kvstore_workers.turns import Callers, Party, Place
 
 
 class JointFetch:
@@ -32,11 +32,13 @@ class JointFetch:
         priority: int,
         on_progress: Callable[["JointFetch"], None],
         streaming: bool = False,
+        party: Party = Callers.HINTS,
     ) -> None:
         if not namespaces:
             raise ValueError("a fetch needs a namespace")
         self._node, self._namespaces, self.span = node, namespaces, span
-        self._priority, self.on_progress, self._streaming = priority, on_progress, streaming
+        self.on_progress, self._streaming = on_progress, streaming
+        self._place = Place.of(priority, party)
         self._surveying: asyncio.Task[None] | None = None
         self._rearranging = False
         self._goal, self._short_reason = len(span), Reason.MISS
@@ -106,7 +108,7 @@ class JointFetch:
 
     async def _ask(self, survey: Survey, remote: RemoteTier, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        await survey.ask_redis(remote, timeout)
+        await survey.ask_redis(remote, timeout, self._place)
         self._surveying = None
         if time.monotonic() >= deadline:
             self._short_reason = Reason.TIMEOUT
@@ -123,18 +125,17 @@ class JointFetch:
     def _fetch(self, goal: int, timeout: float) -> None:
         """New parts pin their blocks before the old ones let go."""
         old, self.parts, self.firsts, self._goal = self.parts, [], [], goal
-        self._rearranging = True
+        self._rearranging, team = True, Team(goal)
         for namespace in self._namespaces:
             needed = namespace.reach.needed(goal)
             span = namespace.reach.chain(self.span).cut(needed.start, needed.stop)
-            part = Fetch(namespace, span, self._priority, self._on_part, self._streaming)
+            part = Fetch(namespace, span, self._place, self._on_part, self._streaming)
+            if self._grows:
+                part.team = team
             part.forgone = len(namespace.reach.needed(len(self.span))) - len(needed)
             self.parts.append(part)
             self.firsts.append(needed.start)
-            try:
-                self._node.fetch(part, timeout)
-            except LimitError:
-                self._node.prefetcher.stop(part, Reason.CAPACITY)
+            self._node.fetch(part, timeout)
         for part in old:
             self._node.release(part)
         self._rearranging = False

@@ -24,6 +24,7 @@ from kvstore.node.survey import Survey
 from kvstore.text import format_size
 from kvstore_workers.prefetch import Fetch, Prefetcher
 from kvstore_workers.reason import Reason
+from kvstore_workers.turns import Callers, Party, Place
 from kvstore_workers.write_back import WriteBack
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,9 @@ class Node:
         self.host = HostTier(size, stats, config.eviction_policy)
         cap = config.max_write_queue or size // 4
         self.writer = self.remote and WriteBack(self.host, self.remote, stats, cap, self._is_paused)
-        self.prefetcher = Prefetcher(self.host, self.remote, stats, self._writes_hold_room)
+        self.prefetcher = Prefetcher(
+            self.host, self.remote, stats, self._writes_hold_room, config.max_prefetches
+        )
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
         self._reservations: WeakSet[Reservation] = WeakSet()
         self._pauses: list[Callable[[Namespace], bool]] = []
@@ -78,12 +81,21 @@ class Node:
         if self.config.require_salt and not salted:
             raise AccessError("this service has require_salt set, and the request has no salt")
 
-    def check_backlog(self, waiting: int) -> None:
-        if waiting >= self.config.max_prefetches:
-            raise LimitError(f"{waiting} prefetches are waiting, which is max_prefetches")
+    def too_many_prefetches(self) -> LimitError:
+        return LimitError(
+            f"{self.config.max_prefetches} prefetches are waiting, which is max_prefetches, and"
+            " none is less urgent than this one"
+        )
+
+    def host_has(self, namespaces: Sequence[Namespace], span: Span) -> bool:
+        return Survey(self.host, namespaces, span).is_whole
 
     async def lookup(
-        self, namespaces: Sequence[Namespace], span: Span, timeout: float
+        self,
+        namespaces: Sequence[Namespace],
+        span: Span,
+        timeout: float,
+        party: Party = Callers.LOOKUPS,
     ) -> tuple[int, int]:
         """The longest hit that all these namespaces can serve: from any tier, and from the host."""
         if self.mode is Mode.OFF:
@@ -91,7 +103,7 @@ class Node:
         started, survey = time.monotonic(), Survey(self.host, namespaces, span)
         in_host = survey.hit
         if self.remote and not survey.is_whole:
-            await survey.ask_redis(self.remote, timeout)
+            await survey.ask_redis(self.remote, timeout, Place(party=party))
         self.stats.observe("lookup", "host", time.monotonic() - started)
         return survey.hit, in_host
 
@@ -109,7 +121,6 @@ class Node:
 
     def fetch(self, fetch: Fetch, timeout: float) -> None:
         """Start a fetch. Its holder must pass it to `release` in the end."""
-        self.check_backlog(len(self.prefetcher.running))
         if self.mode is Mode.OFF or self.host.sealed:
             self.prefetcher.stop(fetch, Reason.MISS)
         else:

@@ -11,7 +11,7 @@ from kvstore.namespace import Namespace
 from kvstore.node import value
 from kvstore.node.redis_server import Purpose, Server
 from kvstore.node.redis_topology import Topology, is_redirect
-from kvstore.node.wire import Buffer, ReplyError, Wire, bulk, command
+from kvstore.node.wire import Buffer, Interrupt, ReplyError, Wire, bulk, command
 
 _ABSENT = b""
 # Most misses are at a chain's start, and a long chain's load dwarfs one more round trip.
@@ -54,6 +54,7 @@ class RedisBlocks:
         targets: Sequence[memoryview],
         report: Callable[[int, bool], None],
         bytes_in_flight: int,
+        interrupt: Interrupt | None = None,
     ) -> int:
         """Fill the targets, reporting each one's position and whether it is sound.
 
@@ -62,7 +63,7 @@ class RedisBlocks:
         parts = value.count_parts(namespace.block_bytes)
         names = value.value_names(namespace.id, keys, parts)
         corrupt: list[bytes] = []
-        with server.wire() as wire:
+        with server.wire() as wire, (interrupt or Interrupt()).covering(wire):
             blocks = list(map(value.split, targets))
             values = self._read_values(server, wire, names, blocks, bytes_in_flight)
             for position in range(len(targets)):

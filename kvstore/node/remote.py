@@ -7,18 +7,21 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from kvstore.config import CacheConfig
 from kvstore.errors import UnavailableError
 from kvstore.namespace import Namespace
+from kvstore.node.lane import Lane
 from kvstore.node.redis_blocks import RedisBlocks
 from kvstore.node.redis_server import Purpose, Server
 from kvstore.node.redis_topology import Topology
 from kvstore.node.redis_url import RedisUrl
 from kvstore.node.stats import Stats
-from kvstore.node.wire import ReplyError, command
+from kvstore.node.wire import Interrupt, ReplyError, command
 from kvstore_workers.tasks import Tasks
+from kvstore_workers.turns import Place
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ _LEAST_IN_FLIGHT = 6 << 20
 _BYTES_A_SECOND = 3e9
 # Redis may evict a namespace's description, so one that is in use is written again this often.
 _DESCRIBE_SECONDS = 5.0
+_USUAL_PLACE = Place()
 
 
 class RemoteTier:
@@ -45,7 +49,7 @@ class RemoteTier:
         # When each busy thread last got anywhere.
         self._running: dict[int, float] = {}
         # Threads for each purpose, so that a lookup never waits behind bulk traffic.
-        self._lanes: dict[tuple[Server, Purpose], ThreadPoolExecutor] = {}
+        self._lanes: dict[tuple[Server, Purpose], Lane] = {}
         self._discoverer = ThreadPoolExecutor(1, "redis-discover")
         self._first_look = asyncio.Event()
         self._tasks = Tasks()
@@ -85,7 +89,12 @@ class RemoteTier:
         return self.topology.servers
 
     async def call(
-        self, server: Server | None, purpose: Purpose, function: Callable[..., T], *arguments: Any
+        self,
+        server: Server | None,
+        purpose: Purpose,
+        function: Callable[..., T],
+        *arguments: Any,
+        place: Place = _USUAL_PLACE,
     ) -> T:
         """`function(server, *arguments)`, or UnavailableError for whatever goes wrong."""
         if server is None:
@@ -104,17 +113,21 @@ class RemoteTier:
 
         started = time.monotonic()
         if (server, purpose) not in self._lanes:
-            self._lanes[server, purpose] = _start_lane(purpose, server.lanes[purpose])
-        result = await asyncio.get_running_loop().run_in_executor(self._lanes[server, purpose], run)
+            self._lanes[server, purpose] = Lane(f"redis-{purpose}", server.lanes[purpose])
+        result = await asyncio.wrap_future(self._lanes[server, purpose].submit(place, run))
         if purpose not in ("admin", "probe"):
             self._stats.observe(purpose, "remote", time.monotonic() - started)
         return result
 
-    async def count_leading(self, namespace: Namespace, keys: Sequence[bytes]) -> int:
+    async def count_leading(
+        self, namespace: Namespace, keys: Sequence[bytes], place: Place = _USUAL_PLACE
+    ) -> int:
         """How many leading blocks Redis has. An outage is a miss."""
 
         def count(server: Server | None, share: Sequence[bytes], _: object) -> Awaitable[int]:
-            return self.call(server, "lookup", self.blocks.count_leading, namespace, share)
+            return self.call(
+                server, "lookup", self.blocks.count_leading, namespace, share, place=place
+            )
 
         for start in range(0, len(keys), _KEYS_A_CALL):
             counts = await self._on_each(keys[start : start + _KEYS_A_CALL], count)
@@ -122,13 +135,15 @@ class RemoteTier:
                 return start + min(gaps)
         return len(keys)
 
-    async def exist(self, namespace: Namespace, keys: Sequence[bytes]) -> list[bool | None]:
+    async def exist(
+        self, namespace: Namespace, keys: Sequence[bytes], place: Place = _USUAL_PLACE
+    ) -> list[bool | None]:
         """Whether Redis holds each block, or None where its server is down."""
-        return await self._ask_each("lookup", self.blocks.exist, namespace, keys)
+        return await self._ask_each("lookup", self.blocks.exist, namespace, keys, place)
 
     async def renew(self, namespace: Namespace, keys: Sequence[bytes]) -> list[bool | None]:
         """As `exist`, and counts as a use."""
-        return await self._ask_each("write", self.blocks.renew, namespace, keys)
+        return await self._ask_each("write", self.blocks.renew, namespace, keys, _USUAL_PLACE)
 
     async def read(
         self,
@@ -136,6 +151,7 @@ class RemoteTier:
         keys: Sequence[bytes],
         targets: Sequence[memoryview],
         report: Callable[[int, bool], None],
+        interrupt: Interrupt | None = None,
     ) -> None:
         """See RedisBlocks.read. Reports come on any thread, and none for a server that is down."""
 
@@ -153,11 +169,15 @@ class RemoteTier:
                 [targets[position] for position in at],
                 lambda number, sound: report(at[number], sound),
                 _LEAST_IN_FLIGHT + int(round_trip * _BYTES_A_SECOND),
+                interrupt,
             )
 
         if corrupt := sum(count or 0 for _, count in await self._on_each(keys, read)):
             self._stats.checksum_failures += corrupt
             log.warning("%d corrupt blocks of namespace %s in Redis", corrupt, namespace.id)
+
+    def new_interrupt(self) -> Interrupt:
+        return Interrupt()
 
     async def write(
         self,
@@ -185,8 +205,9 @@ class RemoteTier:
     def close(self) -> None:
         for task in self._tasks.running:
             task.cancel()
-        for lane in [*self._lanes.values(), self._discoverer]:
-            lane.shutdown(wait=False, cancel_futures=True)
+        for lane in self._lanes.values():
+            lane.close(run_queued=False)
+        self._discoverer.shutdown(wait=False, cancel_futures=True)
         self.topology.close()
 
     async def _on_each(
@@ -212,9 +233,10 @@ class RemoteTier:
         question: Callable[..., list[bool]],
         namespace: Namespace,
         keys: Sequence[bytes],
+        place: Place,
     ) -> list[bool | None]:
         def ask(server: Server | None, share: Sequence[bytes], _: object) -> Awaitable[list[bool]]:
-            return self.call(server, purpose, question, namespace, share)
+            return self.call(server, purpose, question, namespace, share, place=place)
 
         answers: list[bool | None] = [None] * len(keys)
         for start in range(0, len(keys), _KEYS_A_CALL):
@@ -225,7 +247,9 @@ class RemoteTier:
 
     async def _describe(self, namespace: Namespace) -> None:
         key, now = self.blocks.space.descriptions, time.monotonic()
-        self.described = {each: end for each, end in self.described.items() if end > now}
+        # They were entered in the order in which they end.
+        for ended in list(takewhile(lambda each: self.described[each] <= now, self.described)):
+            del self.described[ended]
         if namespace in self.described:
             return
         self.described[namespace] = now + _DESCRIBE_SECONDS
@@ -251,7 +275,7 @@ class RemoteTier:
                     failing = True
                 self._first_look.set()
             for retired in [lane for lane in self._lanes if lane[0].retired]:
-                self._lanes.pop(retired).shutdown(wait=False)  # What is queued still runs.
+                self._lanes.pop(retired).close(run_queued=True)
             await asyncio.sleep(_PROBE_SECONDS / 2)
 
     async def _keep_probing(self) -> None:
@@ -284,14 +308,3 @@ class RemoteTier:
     def _note_progress(self) -> None:
         if (thread := threading.get_ident()) in self._running:
             self._running[thread] = time.monotonic()
-
-
-def _start_lane(purpose: Purpose, threads: int) -> ThreadPoolExecutor:
-    """With all its threads. Starting one blocks the event loop, and most when Redis stalls."""
-    lane, started = ThreadPoolExecutor(threads, f"redis-{purpose}"), threading.Event()
-    try:
-        for _ in range(threads):
-            lane.submit(started.wait)
-    finally:
-        started.set()
-    return lane

@@ -27,7 +27,7 @@ _MAX_LEASES = 1 << 16
 class Session:
     def __init__(self, node: Node, control: RankControl) -> None:
         self._node, self._control = node, control
-        self._engine_name = ""
+        self.engine_name = ""
         self._member: tuple[Engine, Rank] | None = None
         self._fetches: dict[int, JointFetch] = {}
         # None while the room is still being waited for.
@@ -47,7 +47,7 @@ class Session:
         has_device_pool: bool,
     ) -> None:
         """Without a rank number, this is a scheduler that acts for the engine's ranks."""
-        self._engine_name = check_name(name)
+        self.engine_name = check_name(name)
         if number is None:
             if has_device_pool:
                 self._node.engines.schedulers[name] = self._control
@@ -69,7 +69,7 @@ class Session:
 
     def namespace_of(self, number: int, expected_id: str) -> Namespace:
         """Refused unless that rank is attached to this boot, and so has mapped this arena."""
-        rank = self._node.engines.named(self._engine_name).ranks.get(number)
+        rank = self._node.engines.named(self.engine_name).ranks.get(number)
         for namespace in rank.namespaces if rank else ():
             if namespace.id == expected_id:
                 return namespace
@@ -77,9 +77,9 @@ class Session:
 
     async def find(self, span: Span, timeout: float) -> tuple[int, int]:
         self._node.check_request(len(span), span.salted)
-        engine = self._node.engines.named(self._engine_name)
+        engine = self._node.engines.named(self.engine_name)
         engine.require_whole()
-        return await self._node.lookup(engine.namespaces, span, timeout)
+        return await self._node.lookup(engine.namespaces, span, timeout, engine.name)
 
     def fetch(self, lease_id: int, fetch: JointFetch, timeout: float, hint: bool) -> None:
         node, tell = self._node, fetch.on_progress
@@ -99,9 +99,8 @@ class Session:
                 fetch.release()
 
         fetch.on_progress = on_progress
-        node.check_backlog(len(node.prefetcher.running))
         self._fetches[lease_id] = fetch
-        fetch.start(timeout, node.engines.named(self._engine_name).namespaces)
+        fetch.start(timeout, node.engines.named(self.engine_name).namespaces)
 
     def announce(self, namespaces: Sequence[Namespace], span: Span) -> None:
         """Each rank asks for itself, so a request counts once for a namespace that ranks share."""
@@ -190,7 +189,7 @@ class Session:
         if self._member:
             self._member[1].gauges = {name: gauges.get(name, 0) for name in TIER_GAUGES}
         self._unnoted_adapters += adapters
-        engine = self._node.engines.by_name.get(self._engine_name)
+        engine = self._node.engines.by_name.get(self.engine_name)
         # A scheduler may attach before its ranks, or outlive them while they sleep.
         if engine and self._noted_in and engine is not self._noted_in:
             engine.adapters = self._noted_in.adapters | engine.adapters
@@ -202,12 +201,12 @@ class Session:
         self._node.host.watchers.discard(self._on_free)
         for lease_id in [*self._fetches, *self._reservations]:
             self.drop(lease_id)
-        if self._node.engines.schedulers.get(self._engine_name) is self._control:
-            del self._node.engines.schedulers[self._engine_name]
+        if self._node.engines.schedulers.get(self.engine_name) is self._control:
+            del self._node.engines.schedulers[self.engine_name]
         if self._member:
             self._node.engines.detach(*self._member)
             self._node.forget_idle_namespaces()
-            log.info("engine %r detached rank %d", self._engine_name, self._member[1].number)
+            log.info("engine %r detached rank %d", self.engine_name, self._member[1].number)
 
     async def _reserve(self, lease_id: int, namespace: Namespace, span: Span) -> Reservation | None:
         reservation = await self._node.reserve(namespace, span)

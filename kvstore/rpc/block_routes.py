@@ -15,6 +15,7 @@ from kvstore.rpc.routes import read_chain, read_timeout
 from kvstore.v1 import blocks_pb2 as pb
 from kvstore_workers.backlog import Receipt
 from kvstore_workers.prefetch import Fetch
+from kvstore_workers.turns import Callers, Place
 
 T = TypeVar("T")
 
@@ -70,7 +71,10 @@ class BlockRoutes:
         namespace, span = await self._read_one_chain(request)
         # A prefix is a success, so the stream ends in time for the caller to get it whole.
         changed, margin = asyncio.Event(), min((context.time_remaining() or 0) / 4, 1)
-        fetch = Fetch(namespace, namespace.reach.chain(span), 0, lambda _: changed.set(), True)
+        place, chain = Place(party=Callers.GETS), namespace.reach.chain(span)
+        if not (node.prefetcher.has_seat_for(place) or node.host_has([namespace], span)):
+            raise node.too_many_prefetches()
+        fetch = Fetch(namespace, chain, place, lambda _: changed.set(), streaming=True)
         node.fetch(fetch, timeout)
         node.announce([namespace], span)
         try:

@@ -171,7 +171,15 @@ class SessionProtocol(asyncio.Protocol):
             self._send(request_id, fetched=fetched)
 
         namespaces, span = self._namespaces(request.shards), _span(request.span)
-        fetch = JointFetch(self._node, namespaces, span, request.priority, reply, request.streaming)
+        fetch = JointFetch(
+            self._node,
+            namespaces,
+            span,
+            request.priority,
+            reply,
+            request.streaming,
+            self._session.engine_name,
+        )
         self._session.fetch(request_id, fetch, request.timeout_seconds, request.hint)
         if not request.hinted:
             self._session.announce(namespaces, span)

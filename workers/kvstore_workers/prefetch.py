@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import heapq
-import itertools
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from kvstore_workers.reason import Reason
 from kvstore_workers.tasks import Tasks
+from kvstore_workers.turns import Place, Seats, Turns
 
 if TYPE_CHECKING:
     from kvstore.index import Block
@@ -20,12 +20,25 @@ if TYPE_CHECKING:
     from kvstore.node.host import HostTier
     from kvstore.node.remote import RemoteTier
     from kvstore.node.stats import Stats
+    from kvstore.node.wire import Interrupt
 
 # An urgent fetch waits for one batch. Smaller ones cost more in handing over than in reading.
 BATCH_BYTES = 32 << 20
 BATCH_BLOCKS = 1024
 # On a slow link, blocks are handed on this often without waiting for the rest of their batch.
 _REPORT_SECONDS = 0.03
+# A batch that nobody wants may still run this long, since ending it costs its connection.
+_GRACE_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class Team:
+    """Fetches of one span in several namespaces, each of use only as far as all the others get."""
+
+    limit: int
+    limit_reason: Reason = Reason.MISS
+    running: list[Fetch] = field(default_factory=list)
+    reading: bool = False
 
 
 @dataclass(eq=False)
@@ -34,12 +47,13 @@ class Fetch:
 
     namespace: Namespace
     span: Span
-    priority: int
+    place: Place
     on_progress: Callable[[Fetch], None]
     # The holder releases blocks as it goes, so a full arena is worth waiting on.
     streaming: bool = False
     # Further blocks that were wanted, but are known to be of no use. They count as misses.
     forgone: int = 0
+    team: Team = field(default_factory=lambda: Team(sys.maxsize))
 
     blocks: list[Block] = field(default_factory=list)
     from_remote: int = 0
@@ -71,6 +85,8 @@ class _Read:
 class _Batch:
     namespace: Namespace
     reads: list[_Read]
+    interrupt: Interrupt
+    started: float = field(default_factory=time.monotonic)
     # Appended to by the reading threads: a read's position, and whether its block is sound.
     outcomes: list[tuple[int, bool]] = field(default_factory=list)
     handled: int = 0
@@ -84,40 +100,53 @@ class Prefetcher:
         remote: RemoteTier | None,
         stats: Stats,
         room_is_coming: Callable[[], bool],
+        max_running: int,
     ) -> None:
         self._host = host
         self._remote = remote
         self._stats = stats
         self._room_is_coming = room_is_coming
         self._loop = asyncio.get_running_loop()
-        self.running: set[Fetch] = set()
+        self._max_running = max_running
+        self.running = Seats[Fetch]()
         self._streaming: set[Fetch] = set()
         self.tasks = Tasks()
-        self._queue: list[tuple[int, int, Fetch]] = []
-        self._turns = itertools.count()
+        self._queue = Turns[Fetch](lambda fetch: not fetch.reason and fetch.cursor < fetch.limit)
         self._batches: set[_Batch] = set()
         self._reads: dict[tuple[str, bytes], _Read] = {}
         self._pump_is_due = False
+        self._grace_timer: asyncio.TimerHandle | None = None
+
+    def has_seat_for(self, place: Place) -> bool:
+        return len(self.running) < self._max_running or bool(self.running.gives_way_to(place))
 
     def start(self, fetch: Fetch, timeout: float) -> None:
         """Pins what the host has now. `on_progress` may be called before this returns."""
         fetch.blocks = self._host.table(fetch.namespace).match(fetch.span.keys)
         self._host.index.pin(fetch.blocks)
-        fetch.cursor, fetch.limit = len(fetch.blocks), len(fetch.span)
-        self.running.add(fetch)
+        fetch.cursor, team = len(fetch.blocks), fetch.team
+        fetch.limit, fetch.limit_reason = min(len(fetch.span), team.limit), team.limit_reason
         if fetch.streaming:
             self._streaming.add(fetch)
-        if fetch.cursor == fetch.limit:
-            self.stop(fetch, Reason.COMPLETE)
+        if fetch.cursor >= fetch.limit:
+            self._advance(fetch)
         elif not (self._remote and self._remote.usable) or fetch.namespace.private:
             self.stop(fetch, Reason.MISS)
         elif timeout <= 0:
             self.stop(fetch, Reason.TIMEOUT)
+        elif not self.has_seat_for(fetch.place):
+            self.stop(fetch, Reason.CAPACITY)
         else:
+            is_full = len(self.running) >= self._max_running
+            displaced = self.running.gives_way_to(fetch.place) if is_full else None
+            self.running.add(fetch, fetch.place)
+            team.running.append(fetch)
             fetch.timer = self._loop.call_later(timeout, self._time_out, fetch)
             fetch.probe = self.tasks.start(self._probe(fetch, self._remote))
             if fetch.blocks:
                 fetch.on_progress(fetch)
+            if displaced:
+                self.stop(displaced, Reason.CAPACITY)
 
     def stop(self, fetch: Fetch, reason: Reason) -> None:
         """End a fetch with the prefix that it has."""
@@ -125,6 +154,8 @@ class Prefetcher:
             return
         fetch.reason = reason
         self.running.discard(fetch)
+        if fetch in fetch.team.running:
+            fetch.team.running.remove(fetch)
         for pending in (fetch.timer, fetch.probe):
             if pending:
                 pending.cancel()
@@ -132,6 +163,8 @@ class Prefetcher:
         fetch.ahead.clear()
         self._count(fetch, reason)
         fetch.on_progress(fetch)
+        self._shorten(fetch.team, len(fetch.blocks), reason)
+        self._advance_team(fetch.team)
 
     def release(self, fetch: Fetch, before: int | None = None) -> None:
         """Unpin the blocks before a position, or end the fetch and unpin them all."""
@@ -144,14 +177,14 @@ class Prefetcher:
 
     def abandon(self, concerns: Callable[[Namespace], bool]) -> None:
         """End these namespaces' fetches, and throw away what is on its way for them."""
-        for fetch in [fetch for fetch in self.running if concerns(fetch.namespace)]:
+        for fetch in [fetch for fetch in self.running.places if concerns(fetch.namespace)]:
             self.stop(fetch, Reason.CANCELLED)
         for batch in self._batches:
             batch.stale |= concerns(batch.namespace)
 
     def wake(self) -> None:
         """Look for work soon: a fetch may have been waiting for room."""
-        if self._queue and not self._pump_is_due:
+        if not self._pump_is_due and self._queue.peek():
             self._pump_is_due = True
             self._loop.call_soon(self._pump)
 
@@ -164,39 +197,85 @@ class Prefetcher:
         """Find the chain's end first, so that nothing is evicted for blocks that do not exist."""
         keys, held = fetch.span.keys, self._host.table(fetch.namespace).blocks
         lacking = [at for at in range(fetch.cursor, fetch.limit) if keys[at] not in held]
-        found = await remote.count_leading(fetch.namespace, [keys[at] for at in lacking])
+        found = await remote.count_leading(
+            fetch.namespace, [keys[at] for at in lacking], fetch.place
+        )
         fetch.probe = None
         if found < len(lacking):
-            fetch.limit = lacking[found]
-        self._advance(fetch)
-        self._enqueue(fetch)
-        self.wake()
+            self._shorten(fetch.team, lacking[found], Reason.MISS)
+        self._advance_team(fetch.team)
+
+    def _shorten(self, team: Team, limit: int, reason: Reason) -> None:
+        if limit < team.limit:
+            team.limit, team.limit_reason = limit, reason
+        for fetch in team.running:
+            if limit < fetch.limit:
+                fetch.limit, fetch.limit_reason = limit, reason
+
+    def _advance_team(self, team: Team) -> None:
+        """None of them reads before all know where their chains end."""
+        for fetch in list(team.running):
+            self._advance(fetch)
+        if team.running and not (team.reading or any(fetch.probe for fetch in team.running)):
+            team.reading = True
+            for fetch in team.running:
+                self._enqueue(fetch)
+            self.wake()
 
     def _enqueue(self, fetch: Fetch) -> None:
         if not fetch.reason and fetch.cursor < fetch.limit:
             # A new turn each time, so that equals alternate: an engine's ranks advance together.
-            heapq.heappush(self._queue, (fetch.priority, next(self._turns), fetch))
+            self._queue.push(fetch.place, fetch)
 
     def _pump(self) -> None:
         assert self._remote
         self._pump_is_due = False
         waiting_for_room = []
-        while self._queue and len(self._batches) < self._remote.width:
-            fetch = heapq.heappop(self._queue)[2]
-            if fetch.reason:
-                continue
+        while len(self._batches) < self._remote.width and (fetch := self._queue.pop()):
             cursor = fetch.cursor
             if reads := self._plan(fetch):
-                batch = _Batch(fetch.namespace, reads)
+                batch = _Batch(fetch.namespace, reads, self._remote.new_interrupt())
                 self._batches.add(batch)
                 self.tasks.start(self._read(batch, self._remote))
-            self._advance(fetch)
+            self._advance_team(fetch.team)
             if fetch.cursor == cursor:
                 waiting_for_room.append(fetch)
             else:
                 self._enqueue(fetch)
+        if (fetch := self._queue.peek()) and not self._is_being_read(fetch):
+            self._interrupt_unwanted()
         for fetch in waiting_for_room:
             self._enqueue(fetch)
+
+    def _is_being_read(self, fetch: Fetch) -> bool:
+        """Whether the fetch will take up a batch that another has begun."""
+        return (fetch.namespace.id, fetch.span.keys[fetch.cursor]) in self._reads
+
+    def _interrupt_unwanted(self) -> None:
+        """Free the connections of batches that nobody wants any more, since a fetch waits."""
+        for batch in self._batches:
+            unread = (read for read in reversed(batch.reads) if self._is_open(batch, read))
+            wanted_by = (each for read in unread for each in read.wanted_by)
+            if batch.interrupt.fired or any(_wants(*each) for each in wanted_by):
+                continue
+            if time.monotonic() - batch.started >= _GRACE_SECONDS:
+                batch.interrupt.fire()
+                for read in batch.reads:
+                    self._close(batch, read)
+            elif not self._grace_timer:
+                self._grace_timer = self._loop.call_later(_GRACE_SECONDS, self._end_grace)
+
+    def _end_grace(self) -> None:
+        self._grace_timer = None
+        self.wake()
+
+    def _is_open(self, batch: _Batch, read: _Read) -> bool:
+        return self._reads.get((batch.namespace.id, read.key)) is read
+
+    def _close(self, batch: _Batch, read: _Read) -> None:
+        """No further fetch may count on this read."""
+        if self._is_open(batch, read):
+            del self._reads[batch.namespace.id, read.key]
 
     def _plan(self, fetch: Fetch) -> list[_Read]:
         """Move the cursor on by one batch, sharing the reads that others have begun."""
@@ -220,7 +299,7 @@ class Prefetcher:
             else:
                 pins_will_go = any(other.released < other.cursor for other in self._streaming)
                 if not (pins_will_go or self._room_is_coming()):
-                    fetch.limit, fetch.limit_reason = position, Reason.CAPACITY
+                    self._shorten(fetch.team, position, Reason.CAPACITY)
                 break
             fetch.cursor += 1
         return reads
@@ -237,7 +316,7 @@ class Prefetcher:
 
         keys = [read.key for read in batch.reads]
         targets = [self._host.view(read.slot, batch.namespace) for read in batch.reads]
-        await remote.read(batch.namespace, keys, targets, report)
+        await remote.read(batch.namespace, keys, targets, report, batch.interrupt)
         unread = set(range(len(keys))).difference(position for position, _ in batch.outcomes)
         batch.outcomes += [(position, False) for position in unread]
         self._batches.remove(batch)
@@ -250,10 +329,10 @@ class Prefetcher:
         outcomes = sorted(batch.outcomes[first:])
         batch.handled += len(outcomes)
         landed, failed = [], []
-        concerned: dict[Fetch, None] = {}
+        concerned: dict[Team, None] = {}
         for number, sound in outcomes:
             read = batch.reads[number]
-            del self._reads[namespace.id, read.key]
+            self._close(batch, read)
             block = None
             if sound and not batch.stale:
                 block = self._host.publish(read.slot, namespace, read.key, read.parent)
@@ -261,19 +340,19 @@ class Prefetcher:
             else:
                 failed.append(read.slot)
             for fetch, position in read.wanted_by:
-                if fetch.reason or position >= fetch.limit:
+                if not _wants(fetch, position):
                     continue
-                concerned[fetch] = None
+                concerned[fetch.team] = None
                 if block:
                     self._host.index.pin([block])
                     fetch.ahead[position] = block, True
                 else:
-                    fetch.limit, fetch.limit_reason = position, Reason.MISS
+                    self._shorten(fetch.team, position, Reason.MISS)
         self._stats.remote["read_bytes"] += len(landed) * namespace.block_bytes
         self._host.release(landed, used=True)
         self._host.release(failed)
-        for fetch in concerned:
-            self._advance(fetch)
+        for team in concerned:
+            self._advance_team(team)
 
     def _advance(self, fetch: Fetch) -> None:
         if fetch.reason:
@@ -300,3 +379,7 @@ class Prefetcher:
             stats.remote["hit_blocks"] += fetch.from_remote
         tier = "remote" if fetch.timer else "host"
         stats.observe("prefetch", tier, time.monotonic() - fetch.started)
+
+
+def _wants(fetch: Fetch, position: int) -> bool:
+    return not fetch.reason and position < fetch.limit

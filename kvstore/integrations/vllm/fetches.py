@@ -146,6 +146,7 @@ class Fetches:
             return None
         priority, arrival = wanted.place
         # Leases go before hints, and each kind in the queue's order. Routers' 0 comes between.
+        # The service compares the low 40 bits, the arrival, only among this engine's fetches.
         place = (max(min(priority, 1 << 19), -(1 << 19)) << 40) + arrival
         place += 1 << 60 if hint else -(1 << 60)
         lease = HostLease(link, partial(self._on_progress, wanted))
