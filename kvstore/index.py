@@ -101,19 +101,26 @@ class Index:
 
     def evict(self, ancestors: bool = False) -> Block | None:
         """Free an unpinned block. One with children goes last, and only with `ancestors`."""
+        if block := self.choose_victim(ancestors):
+            self.remove(block)
+        return block
+
+    def choose_victim(self, ancestors: bool = False) -> Block | None:
+        """The block that `evict` would free. The caller must `remove` it or `reprieve` it."""
         while (block := self._policy.pop()) is not None:
             block.parked = True
             if not block.pins:
                 if not block.children:
-                    self.remove(block)
                     return block
                 self._ancestors[block] = None
         while ancestors and self._ancestors:
             block = self._ancestors.popitem(last=False)[0]
             if not block.pins:
-                self.remove(block)
                 return block
         return None
+
+    def reprieve(self, victim: Block) -> None:
+        self._reconsider(victim)
 
     def remove(self, block: Block) -> None:
         """Unlist a block. Whoever has it pinned can still read it."""

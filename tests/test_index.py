@@ -86,3 +86,27 @@ def test_a_large_block_does_not_flush_the_small_ones_to_find_room(cleanup):
     host.release(blocks, used=True)
     assert host.reserve(namespace_of(4096))
     assert len(host.table(small).blocks) > 0.95 * len(blocks)
+
+
+@pytest.mark.parametrize("pins", ["leases", "hints", "with a gap"])
+def test_a_large_block_evicts_nothing_unless_it_gets_its_room(cleanup, pins):
+    host, small = HostTier(1 << 18, Stats()), namespace_of(64)
+    cleanup.callback(host.close)
+    blocks = [host.publish(host.reserve(small), small, b"%d" % n, None) for n in range(4096)]
+    pinned = blocks[128::256]
+    if pins == "with a gap":
+        del pinned[3]
+    host.index.pin(pinned)
+    if pins == "hints":
+        host.count_yielding_pins = lambda: dict.fromkeys(pinned, 1)
+        host.yield_pins = lambda: bool(pinned) and not host.release([pinned.pop()])
+    random.Random(0).shuffle(blocks)
+    host.release(blocks, used=True)
+    large = host.reserve(namespace_of(320 * 64))
+    evicted = 4096 - len(host.table(small).blocks)
+    if pins == "leases":
+        assert (large, evicted) == (None, 0)
+        assert len(eviction_order(host.index)) == 4096 - 16
+    else:
+        assert large
+        assert evicted <= 5 * 320

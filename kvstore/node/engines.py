@@ -14,6 +14,7 @@ from kvstore.text import suggest
 from kvstore_workers.reason import Reason
 
 MAX_ADAPTERS = 4096
+_MAX_ADAPTER_TEXT = 8192
 
 
 @dataclass
@@ -88,6 +89,8 @@ class Engine:
 
     def note_adapter(self, name: str, path: str, revision: str) -> None:
         self.adapters.pop((name, path), None)
+        if len(name) + len(path) + len(revision) > _MAX_ADAPTER_TEXT:
+            return  # Routers must then give its revision themselves.
         self.adapters[name, path] = revision
         if len(self.adapters) > MAX_ADAPTERS:
             del self.adapters[next(iter(self.adapters))]

@@ -22,8 +22,11 @@ class Extents:
             self._add(start + size, end)
         return start
 
-    def give(self, start: int, size: int) -> int:
-        """Returns the end of the hole that this is now part of."""
+    def end_of_hole(self, start: int) -> int | None:
+        """None if no hole starts there."""
+        return self._end_of.get(start)
+
+    def give(self, start: int, size: int) -> None:
         end = start + size
         if end in self._end_of:
             end = self._remove(end)
@@ -31,7 +34,6 @@ class Extents:
             start = self._start_of[start]
             self._remove(start)
         self._add(start, end)
-        return end
 
     def _add(self, start: int, end: int) -> None:
         insort(self._by_size, (end - start, start))

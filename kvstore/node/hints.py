@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from kvstore.errors import ConflictError, NotFoundError
+from kvstore.errors import ConflictError, LimitError, NotFoundError
 from kvstore.index import Block
 from kvstore.keys import Span
 from kvstore.mode import Mode
@@ -29,6 +29,8 @@ _ENGINE_PATIENCE = 0.05
 # A finished prefetch can be watched for this long after its pins end, if there are not too many.
 _MEMORY_SECONDS = 60.0
 _MAX_REMEMBERED = 1 << 16
+# The keys that running hints hold together: 256 prompts of 128k tokens, in 16-token blocks.
+_MAX_SEATED_KEYS = 1 << 21
 
 Keep = Callable[[Sequence[Sequence[Block]]], None]
 
@@ -211,6 +213,7 @@ class Hints:
         self.tasks = Tasks()
         self._running: dict[str, Hint] = {}
         self._seats = Seats[Hint]()
+        self._seated_keys = 0
         self._finished: dict[str, tuple[Hint, float]] = {}
 
     def start(
@@ -237,7 +240,7 @@ class Hints:
                 raise ConflictError(f"the id {name!r} belongs to another prefetch")
             return first
         # One that host memory can answer ends at once, and needs no seat.
-        if for_device or not (self._is_crowded() and node.host_has(target.namespaces, span)):
+        if for_device or not (self._is_crowded(hint) and node.host_has(target.namespaces, span)):
             self._seat(hint, Place.of(priority, Callers.HINTS))
         self._running[name] = hint
         task = self.tasks.start(hint.run(for_device, timeout, priority))
@@ -256,23 +259,37 @@ class Hints:
             self.named(name).cancel(release=True)
         self._node.holds.drop_hint(name)
 
-    def _is_crowded(self) -> bool:
-        most = max(len(self._seats), len(self._node.prefetcher.running))
-        return most >= self._node.config.max_prefetches
+    def _is_full_for(self, hint: Hint) -> bool:
+        keys = self._seated_keys + hint.state.total_blocks
+        too_long = bool(self._seats) and keys > _MAX_SEATED_KEYS
+        return too_long or len(self._seats) >= self._node.config.max_prefetches
+
+    def _is_crowded(self, hint: Hint) -> bool:
+        fetches = len(self._node.prefetcher.running)
+        return self._is_full_for(hint) or fetches >= self._node.config.max_prefetches
 
     def _seat(self, hint: Hint, place: Place) -> None:
-        """At max_prefetches, a less urgent hint is cancelled to make room, or this one refused."""
-        if len(self._seats) >= self._node.config.max_prefetches:
+        """Less urgent hints are cancelled to make room, or else this one is refused."""
+        while self._is_full_for(hint):
             if not (displaced := self._seats.gives_way_to(place)):
-                raise self._node.too_many_prefetches()
-            self._seats.discard(displaced)
+                raise LimitError(
+                    f"{len(self._seats)} hints of {self._seated_keys} blocks are waiting, and none"
+                    f" is less urgent: max_prefetches is {self._node.config.max_prefetches}, and"
+                    f" they may have {_MAX_SEATED_KEYS} blocks"
+                )
+            self._unseat(displaced)
             displaced.cancel()
-        elif not self._node.prefetcher.has_seat_for(place):
-            raise self._node.too_many_prefetches()
+        self._node.check_seat(place)
         self._seats.add(hint, place)
+        self._seated_keys += hint.state.total_blocks
+
+    def _unseat(self, hint: Hint) -> None:
+        if hint in self._seats.places:
+            self._seats.discard(hint)
+            self._seated_keys -= hint.state.total_blocks
 
     def _remember(self, name: str) -> None:
-        self._seats.discard(self._running[name])
+        self._unseat(self._running[name])
         until = time.monotonic() + self._node.config.hint_ttl + _MEMORY_SECONDS
         self._finished[name] = self._running.pop(name), until
 

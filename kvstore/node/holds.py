@@ -1,6 +1,7 @@
 """Pins that end by time: those of hints, which give way, and those of operators, which do not."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -66,6 +67,10 @@ class Holds:
             for name in {self._hint_ending_in.get(block) for block in blocks}:
                 if name:
                     self.drop_hint(name)
+
+    def count_hint_pins(self) -> Counter[Block]:
+        chains = (chain for hold in self.hints.values() for chain in hold.chains)
+        return Counter(block for chain in chains for block in chain)
 
     def yield_oldest_hint(self) -> bool:
         return bool(self.hints) and self.drop_hint(next(iter(self.hints)), wasted=True)

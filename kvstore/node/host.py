@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kvstore.arena import create_arena, map_arena
 from kvstore.index import Block, Index, Table
@@ -11,8 +11,11 @@ from kvstore.node.extents import Extents
 from kvstore.node.stats import Stats
 from kvstore.policy.choice import POLICIES
 
-# Eviction follows the policy for this many times the room needed, before neighbours go too.
+# Eviction follows the policy for this many times the room needed, before a run of
+# neighbours goes instead.
 _PATIENCE = 4
+# The search for such a run holds up the event loop, so it gives up after this many blocks.
+_MAX_SEARCHED = 1 << 16
 
 
 class _Places:
@@ -45,9 +48,11 @@ class HostTier:
         self._stats = stats
         self._extents = Extents(size)
         self._places = _Places()
-        self._last_hole_end = 0
         self.index = Index(POLICIES[policy](), self._free)
         self.tables: dict[Namespace, Table] = {}
+        self.namespaces: dict[str, Namespace] = {}
+        # The bytes of all their descriptions.
+        self.described_bytes = 0
         # What saves have reserved and not yet committed.
         self.reserved_bytes = 0
         # Once set, no slot is handed out again, so engines can finish their loads after we exit.
@@ -57,6 +62,8 @@ class HostTier:
         self.on_release: Callable[[], None] = lambda: None
         # Lets go of some pins that may give way, and says whether there were any.
         self.yield_pins: Callable[[], bool] = lambda: False
+        # How many such pins each block has.
+        self.count_yielding_pins: Callable[[], Mapping[Block, int]] = dict
 
     @property
     def used_bytes(self) -> int:
@@ -66,21 +73,34 @@ class HostTier:
         table = self.tables.get(namespace)
         if table is None:
             table = self.tables[namespace] = Table()
+            self.namespaces[namespace.id] = namespace
+            self.described_bytes += len(namespace.description)
         return table
+
+    def forget(self, namespace: Namespace) -> None:
+        """It must have no blocks."""
+        del self.tables[namespace], self.namespaces[namespace.id]
+        self.described_bytes -= len(namespace.description)
 
     def reserve(self, namespace: Namespace, spare_ancestors: bool = False) -> Block | None:
         """A pinned slot that nobody else can see, or None if there is no room."""
         if self.sealed:
             return None
         size, freed = namespace.slot_bytes, 0
+        run: list[Block] = []
         while (offset := self._extents.take(size)) is None:
-            victim = self._evict_neighbour() if freed >= _PATIENCE * size else None
-            victim = victim or self.index.evict()
+            victim = self._next_of_run(run) if freed >= _PATIENCE * size else None
+            victim = victim or self.index.choose_victim()
             if victim is None and self.yield_pins():
                 continue
-            victim = victim or self.index.evict(ancestors=not spare_ancestors)
+            victim = victim or self.index.choose_victim(ancestors=not spare_ancestors)
             if victim is None:
                 return None
+            # Small blocks evicted here and there may never make room, so first see that some can.
+            if victim.size < size and not run and not (run := self._find_run(victim, size)):
+                self.index.reprieve(victim)
+                return None
+            self.index.remove(victim)
             freed += victim.size
             self._stats.host["evicted_blocks"] += 1
         block = self.index.create(offset, size)
@@ -114,16 +134,44 @@ class HostTier:
     def close(self) -> None:
         os.close(self.descriptor)
 
-    def _evict_neighbour(self) -> Block | None:
-        """Widen the last hole: small blocks evicted here and there make no room for a big one."""
-        neighbour = self._places.starting_at(self._last_hole_end)
-        if neighbour is None or neighbour.pins:
-            return None
-        self.index.remove(neighbour)
-        return neighbour
+    def _find_run(self, near: Block, size: int) -> list[Block]:
+        """Neighbours, last first, whose eviction would leave a hole of `size`, if any would."""
+        run = self._search(near, size, {})
+        if not run and (yielding := self.count_yielding_pins()):
+            run = self._search(near, size, yielding)
+        return run[::-1]
+
+    def _search(self, first: Block, size: int, yielding: Mapping[Block, int]) -> list[Block]:
+        """Once round the arena. Only pins beyond the `yielding` ones keep a block out of a run."""
+        searched = 0
+        for start, stop in ((first.slot, self.size), (0, min(first.slot + size, self.size))):
+            offset, run = start, list[Block]()
+            while offset < stop and searched < _MAX_SEARCHED:
+                if hole_end := self._extents.end_of_hole(offset):
+                    offset = hole_end
+                else:
+                    block = self._places.starting_at(offset)
+                    assert block
+                    offset += block.size
+                    run.append(block)
+                    if block.pins and block.pins > yielding.get(block, 0):
+                        searched += len(run)
+                        start, run = offset, []
+                if offset - start >= size:
+                    return run
+        return []
+
+    def _next_of_run(self, run: list[Block]) -> Block | None:
+        while run:
+            block = run.pop()
+            while block.pins and self.yield_pins():
+                pass
+            if block.table is not None and not block.pins:
+                return block
+        return None
 
     def _free(self, block: Block) -> None:
         for tell in self.watchers:
             tell(block)
         self._places.set(block.slot, block.size, None)
-        self._last_hole_end = self._extents.give(block.slot, block.size)
+        self._extents.give(block.slot, block.size)

@@ -31,6 +31,9 @@ log = logging.getLogger(__name__)
 
 # How long a save waits for Redis to catch up, before it goes on and is written later.
 WRITE_PATIENCE = 0.5
+# What callers' namespaces may take of our own memory: their descriptions, and this much for each.
+_NAMESPACE_BUDGET = 64 << 20
+_NAMESPACE_OVERHEAD = 1024
 
 
 class Node:
@@ -49,15 +52,19 @@ class Node:
         self.remote = RemoteTier(config, stats) if config.redis_url else None
         self.host = HostTier(size, stats, config.eviction_policy)
         cap = config.max_write_queue or size // 4
-        self.writer = self.remote and WriteBack(self.host, self.remote, stats, cap, self._is_paused)
+        self.writer = (
+            WriteBack(self.host, self.remote, stats, cap, self._is_paused) if self.remote else None
+        )
         self.prefetcher = Prefetcher(
             self.host, self.remote, stats, self._writes_hold_room, config.max_prefetches
         )
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
         self._reservations: WeakSet[Reservation] = WeakSet()
+        self._new_namespaces = 0
         self._pauses: list[Callable[[Namespace], bool]] = []
         self.host.on_release = self.prefetcher.wake
         self.host.yield_pins = self.holds.yield_oldest_hint
+        self.host.count_yielding_pins = self.holds.count_hint_pins
 
     @property
     def broken(self) -> bool:
@@ -72,6 +79,24 @@ class Node:
                 f" host_memory is {format_size(self.host.size)}"
             )
 
+    def admit_namespace(self, namespace: Namespace) -> Namespace:
+        """Our one copy of a namespace that a gRPC caller names. Engines' own need no admission."""
+        self.check_fits(namespace)
+        if known := self.host.namespaces.get(namespace.id):
+            return known
+        # A sweep visits every namespace, so the more there are, the rarer it is.
+        self._new_namespaces += 1
+        if self._new_namespaces > len(self.host.tables) // 8:
+            self._new_namespaces = 0
+            self.forget_idle_namespaces()
+        count = len(self.host.tables)
+        if self.host.described_bytes + count * _NAMESPACE_OVERHEAD >= _NAMESPACE_BUDGET:
+            raise LimitError(
+                f"host memory has blocks of {count} namespaces, and can keep track of no more:"
+                " clear some, or give them shorter fields"
+            )
+        return namespace
+
     def check_request(self, num_keys: int, salted: bool) -> None:
         if num_keys > self.config.max_request_keys:
             raise LimitError(
@@ -81,11 +106,12 @@ class Node:
         if self.config.require_salt and not salted:
             raise AccessError("this service has require_salt set, and the request has no salt")
 
-    def too_many_prefetches(self) -> LimitError:
-        return LimitError(
-            f"{self.config.max_prefetches} prefetches are waiting, which is max_prefetches, and"
-            " none is less urgent than this one"
-        )
+    def check_seat(self, place: Place) -> None:
+        if not self.prefetcher.has_seat_for(place):
+            raise LimitError(
+                f"{self.config.max_prefetches} prefetches are waiting, which is max_prefetches,"
+                " and none is less urgent than this one"
+            )
 
     def host_has(self, namespaces: Sequence[Namespace], span: Span) -> bool:
         return Survey(self.host, namespaces, span).is_whole
@@ -182,7 +208,7 @@ class Node:
             if namespace.private and namespace not in in_use:
                 self.host.index.clear(table)
             if not table.blocks and namespace not in in_use:
-                del self.host.tables[namespace]
+                self.host.forget(namespace)
 
     async def drain(self) -> None:
         """Stop handing out memory, and give pending writes a bounded time."""

@@ -1,6 +1,7 @@
 """Turns a caller's names and tokens into namespaces and stored keys."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from kvstore.errors import ConflictError, NotFoundError
@@ -13,6 +14,8 @@ from kvstore.prompt import Prompt
 
 # Longer prompts are hashed on a thread, so that other callers are not held up.
 _INLINE_TOKENS = 16384
+# Only one: hashing holds the GIL, so more threads would only take it from the event loop.
+_hasher = ThreadPoolExecutor(1, "hash")
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,7 @@ def model_target(node: Node, model: str) -> Target:
 
 
 def namespace_target(node: Node, namespace: Namespace) -> Target:
-    node.check_fits(namespace)
-    if len(node.host.tables) > 1024:
-        node.forget_idle_namespaces()
+    namespace = node.admit_namespace(namespace)
     engines = node.engines.by_name.values()
     return Target([namespace], [engine for engine in engines if engine.namespaces == [namespace]])
 
@@ -56,8 +57,9 @@ async def remote_namespaces(node: Node) -> list[Namespace]:
 
 
 async def find_namespace(node: Node, namespace_id: str) -> Namespace:
-    found = [each for each in node.host.tables if each.id == namespace_id]
-    found = found or [each for each in await remote_namespaces(node) if each.id == namespace_id]
+    if held := node.host.namespaces.get(namespace_id):
+        return held
+    found = [each for each in await remote_namespaces(node) if each.id == namespace_id]
     if not found:
         raise NotFoundError(f"there is no namespace {namespace_id!r}: see `kvstore namespaces`")
     return found[0]
@@ -109,4 +111,6 @@ async def hash_prompt(recipe: Recipe, prompt: Prompt) -> tuple[Prompt, Span]:
         hashed = replace(prompt, keys=keys, salted=bool(prompt.salt))
         return hashed, hashed.span()
 
-    return await asyncio.to_thread(run) if len(prompt.token_ids) > _INLINE_TOKENS else run()
+    if len(prompt.token_ids) <= _INLINE_TOKENS:
+        return run()
+    return await asyncio.wrap_future(_hasher.submit(run))

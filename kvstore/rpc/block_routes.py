@@ -72,8 +72,8 @@ class BlockRoutes:
         # A prefix is a success, so the stream ends in time for the caller to get it whole.
         changed, margin = asyncio.Event(), min((context.time_remaining() or 0) / 4, 1)
         place, chain = Place(party=Callers.GETS), namespace.reach.chain(span)
-        if not (node.prefetcher.has_seat_for(place) or node.host_has([namespace], span)):
-            raise node.too_many_prefetches()
+        if not node.host_has([namespace], span):
+            node.check_seat(place)
         fetch = Fetch(namespace, chain, place, lambda _: changed.set(), streaming=True)
         node.fetch(fetch, timeout)
         node.announce([namespace], span)

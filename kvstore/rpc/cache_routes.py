@@ -1,5 +1,6 @@
 """CacheService: what routers call."""
 
+import time
 from typing import Any
 
 from kvstore.node.hints import Hints
@@ -20,8 +21,9 @@ class CacheRoutes:
         self._node, self._hints, self._engine_socket = node, hints, engine_socket
 
     async def Lookup(self, request: pb.LookupRequest, _: Any) -> pb.LookupResponse:
-        timeout = read_timeout(request, self._node.config.service_timeout)
+        deadline = time.monotonic() + read_timeout(request, self._node.config.service_timeout)
         target, span = await read_chain(self._node, request)
+        timeout = max(deadline - time.monotonic(), 0)
         anywhere, in_host = await self._node.lookup(target.namespaces, span, timeout)
         return pb.LookupResponse(
             num_blocks=anywhere,

@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from kvstore.keys import Span
@@ -13,9 +14,13 @@ from kvstore.node import targets
 from kvstore.node.node import Node
 from kvstore.rpc.access import Access, Right
 from kvstore.rpc.convert import EXPECTED_ERRORS, STATUS_OF_ERROR, kind_of, prompt_from_wire
+from kvstore.rpc.intake import Intake
 from kvstore.text import check_timeout
 
 Handler = Callable[[Any, Any], Awaitable[Any]]
+
+# A model's name may be a path.
+_MAX_NAME_LENGTH = 4096
 
 
 def add_service(
@@ -27,14 +32,26 @@ def add_service(
 ) -> None:
     """`routes` has a coroutine for each method. Streams are sent with `context.write`."""
 
-    def guard(handler: Handler) -> Handler:
+    intake = Intake()
+
+    def guard(handler: Handler, parse: Callable[[bytes], Any] | None) -> Handler:
+        """With `parse`, the request comes as bytes, so that a refusal costs next to nothing."""
+
         async def guarded(request: Any, context: Any) -> Any:
             if refusal := access.check(context, right):
                 await context.abort(*refusal)
             try:
-                return await handler(request, context)
+                if not parse:
+                    return await handler(request, context)
+                with intake.admit(len(request)):
+                    return await handler(parse(request), context)
+            except DecodeError:
+                refusal = grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed"
             except EXPECTED_ERRORS as error:
-                await context.abort(STATUS_OF_ERROR[kind_of(error)], str(error)[:2000])
+                refusal = STATUS_OF_ERROR[kind_of(error)], str(error)[:2000]
+            # The abort's exception would keep the request in memory until a full collection.
+            del request
+            await context.abort(*refusal)
 
         return guarded
 
@@ -44,9 +61,10 @@ def add_service(
             "stream" if flag else "unary"
             for flag in (method.client_streaming, method.server_streaming)
         ]
+        parse, streams = GetMessageClass(method.input_type).FromString, method.client_streaming
         handlers[method.name] = getattr(grpc, "{}_{}_rpc_method_handler".format(*shape))(
-            guard(getattr(routes, method.name)),
-            GetMessageClass(method.input_type).FromString,
+            guard(getattr(routes, method.name), None if streams else parse),
+            parse if streams else None,
             GetMessageClass(method.output_type).SerializeToString,
         )
     server.add_generic_rpc_handlers(
@@ -56,6 +74,8 @@ def add_service(
 
 async def read_target(node: Node, request: Any) -> targets.Target:
     target = request.target
+    if (length := len(target.engine + target.model + target.namespace_id)) > _MAX_NAME_LENGTH:
+        raise ValueError(f"a target's name has at most {_MAX_NAME_LENGTH} characters, not {length}")
     match target.WhichOneof("name"):
         case "engine":
             return targets.engine_target(node, target.engine)

@@ -75,6 +75,8 @@ async def _serve(
                 ("grpc.so_reuseport", 0),
                 # A blocking client answers pings only during a call, and would be cut off as idle.
                 ("grpc.http2.ping_timeout_ms", 2**31 - 1),
+                # Otherwise gRPC buffers whole requests, megabytes each, before we can refuse them.
+                ("grpc.http2.bdp_probe", 0),
                 ("grpc.max_receive_message_length", config.max_message_size),
             ],
             maximum_concurrent_rpcs=4 * config.max_prefetches + 1024,
