@@ -14,7 +14,7 @@ from kvstore.node import node as node_module
 from kvstore.node.node import Node
 from kvstore.rpc.calls import chain_fields
 from kvstore.rpc.intake import Intake
-from kvstore.v1 import cache_pb2
+from kvstore.v1 import blocks_pb2, blocks_pb2_grpc, cache_pb2
 from support.servers import wait_until
 
 FIELDS = {"block_bytes": "64", "block_size": "16", "hash_algo": "xxhash", "hash_seed": ""}
@@ -40,6 +40,22 @@ def test_a_flood_of_long_lookups_is_refused_and_short_ones_are_served(
     redis.thaw()
     assert sum(call.code() is grpc.StatusCode.OK for call in calls) == admitted
     assert lookup(request, timeout=60)
+
+
+def test_a_reader_that_stalls_pins_one_block_and_can_go_on(cleanup, start_service):
+    service = start_service(host_memory="32MiB")
+    namespace = NAMESPACE | {"block_bytes": str(1 << 20)}
+    blocks = [bytes([number]) * (1 << 20) for number in range(32)]
+    assert service.admin.put(blocks, range(512), namespace=namespace).dropped == 0
+    unbuffered = [("grpc.http2.bdp_probe", 0)]
+    channel = cleanup.enter_context(grpc.insecure_channel(service.address, unbuffered))
+    request = blocks_pb2.GetRequest(**chain_fields(range(512), namespace=namespace))
+    stream = blocks_pb2_grpc.BlockServiceStub(channel).Get(request)
+    pieces = [next(stream)]
+    wait_until(lambda: service.status()["host"]["pinned_bytes"] == 1 << 20)
+    pieces += stream
+    assert [(piece.index, piece.data) for piece in pieces] == list(enumerate(blocks))
+    service.wait_for_no_pins()
 
 
 def test_a_request_larger_than_the_budget_gets_in_alone():

@@ -1,6 +1,7 @@
 """BlockService: blocks' bytes, for clients that cannot map the arena."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
@@ -20,8 +21,10 @@ from kvstore_workers.turns import Callers, Place
 T = TypeVar("T")
 
 _PIECE_BYTES = 1 << 20
-# A client that stops reading or sending loses its call, and with it its pins.
+# A client that stops reading or sending loses its call.
 _IDLE_SECONDS = 30.0
+# One that takes longer than this over a block loses the pins on the blocks after it.
+_STALL_SECONDS = 1.0
 
 
 class BlockRoutes:
@@ -67,35 +70,61 @@ class BlockRoutes:
 
     async def Get(self, request: pb.GetRequest, context: Any) -> None:
         node = self._node
-        timeout = read_timeout(request, node.config.prefetch_timeout)
+        deadline = time.monotonic() + read_timeout(request, node.config.prefetch_timeout)
         namespace, span = await self._read_one_chain(request)
+        place, chain = Place(party=Callers.GETS), namespace.reach.chain(span)
+        if not (node.prefetcher.has_seat_for(place) or node.host_has([namespace], span)):
+            node.check_seat(place)
+        node.announce([namespace], span)
         # A prefix is a success, so the stream ends in time for the caller to get it whole.
         changed, margin = asyncio.Event(), min((context.time_remaining() or 0) / 4, 1)
-        place, chain = Place(party=Callers.GETS), namespace.reach.chain(span)
-        if not node.host_has([namespace], span):
-            node.check_seat(place)
-        fetch = Fetch(namespace, chain, place, lambda _: changed.set(), streaming=True)
-        node.fetch(fetch, timeout)
-        node.announce([namespace], span)
+
+        def fetch_from(start: int) -> Fetch:
+            fetch = Fetch(namespace, chain.cut(start), place, lambda _: changed.set(), True)
+            node.fetch(fetch, deadline - time.monotonic())
+            return fetch
+
+        fetch, index = fetch_from(0), 0
         try:
-            while (index := fetch.released) < len(fetch.blocks) or not fetch.reason:
-                if index == len(fetch.blocks):
+            while fetch.released < len(fetch.blocks) or not fetch.reason:
+                if fetch.released == len(fetch.blocks):
                     changed.clear()
                     await changed.wait()
                     continue
                 if margin and context.time_remaining() < margin:
                     break
-                block = node.host.view(fetch.blocks[index], namespace)
-                for start in range(0, len(block), _PIECE_BYTES):
-                    end = start + _PIECE_BYTES
-                    piece = pb.GetResponse(
-                        index=index, data=bytes(block[start:end]), end_of_block=end >= len(block)
-                    )
-                    await _in_time(context.write(piece))
-                node.stats.host["read_bytes"] += len(block)
-                node.prefetcher.release(fetch, before=index + 1)
+                kept_pins = await self._send_next_block(context, fetch, index)
+                index += 1
+                if not kept_pins and index < len(chain):
+                    fetch = fetch_from(index)
         finally:
             node.release(fetch)
+
+    async def _send_next_block(self, context: Any, fetch: Fetch, index: int) -> bool:
+        """False if the reader stalled, and the whole fetch was released meanwhile."""
+        node, position, stalled = self._node, fetch.released, asyncio.Event()
+
+        def on_stall() -> None:
+            stalled.set()
+            node.release(fetch)
+
+        block = fetch.blocks[position]
+        data = node.host.view(block, fetch.namespace)
+        node.host.index.pin([block])
+        timer = asyncio.get_running_loop().call_later(_STALL_SECONDS, on_stall)
+        try:
+            for start in range(0, len(data), _PIECE_BYTES):
+                end = start + _PIECE_BYTES
+                piece = pb.GetResponse(
+                    index=index, data=bytes(data[start:end]), end_of_block=end >= len(data)
+                )
+                await _in_time(context.write(piece))
+        finally:
+            timer.cancel()
+            node.host.release([block])
+        node.stats.host["read_bytes"] += len(data)
+        node.prefetcher.release(fetch, before=position + 1)
+        return not stalled.is_set()
 
     async def _read_one_chain(self, request: Any) -> tuple[Namespace, Span]:
         target, span = await read_chain(self._node, request)
