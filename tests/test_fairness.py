@@ -215,6 +215,23 @@ def test_a_block_that_fails_ends_the_other_parts_too(redis, monkeypatch):
     asyncio.run(run())
 
 
+def test_a_window_that_fails_ends_the_other_groups_reads(redis, monkeypatch):
+    monkeypatch.setattr(prefetch, "BATCH_BLOCKS", 2)
+    window = Namespace(FIELDS | {"model": "m", "window_blocks": "2"})
+
+    async def run():
+        async with node_on(redis.url, redis_connections=1) as node:
+            for namespace in (window, RANKS[0]):
+                await put_in_redis(node, namespace, chain(800))
+            redis.client.set(f"kvstore:v1:{window.id}:{{{chain(799).keys[-1].hex()}}}:0", "junk")
+            joint = start(node, chain(800), namespaces=[window, RANKS[0]])
+            await until(lambda: joint.reason)
+            assert (joint.num_blocks, joint.reason) == (0, "miss")
+            assert node.host.used_bytes < 800 * 4096
+
+    asyncio.run(run())
+
+
 @pytest.mark.parametrize("with_redis", [True, False])
 def test_engines_stuck_in_mid_save_leave_room_for_others(
     cleanup, open_store, start_service, redis, with_redis

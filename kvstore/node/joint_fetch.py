@@ -91,8 +91,12 @@ class JointFetch:
             self._surveying.cancel()
             self._surveying, self._short_reason = None, reason
             self._fetch_from_host()
+        # Told once at the end, and not for each part, which would stop the rest in turn.
+        self._rearranging = True
         for part in self.parts:
             self._node.prefetcher.stop(part, reason)
+        self._rearranging = False
+        self._on_part()
 
     def release(self, before: int | None = None) -> None:
         """Unpin the blocks before a position, or end the fetch and unpin them all."""
@@ -142,7 +146,7 @@ class JointFetch:
         self._on_part()
 
     def _on_part(self, _: Fetch | None = None) -> None:
-        if self._rearranging or self.reason:
+        if self._rearranging or self.reason or not self.parts:
             return
         ended = all(part.reason for part in self.parts)
         if self._grows:
@@ -153,6 +157,16 @@ class JointFetch:
                 self.on_progress(self)
         elif ended:
             self._end_surveyed()
+        else:
+            self._stop_if_hopeless()
+
+    def _stop_if_hopeless(self) -> None:
+        """A part has ended short and leaves no hit at all, so the others would read in vain."""
+        for part in self.parts:
+            reason = None if part.reason is Reason.COMPLETE else part.reason
+            if reason and not Survey(self._node.host, [part.namespace], self.span).hit:
+                self.stop(reason)
+                return
 
     def _end_surveyed(self) -> None:
         short = [part.reason for part in self.parts if part.reason is not Reason.COMPLETE]

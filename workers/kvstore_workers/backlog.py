@@ -29,7 +29,7 @@ class Receipt:
             self.done.set_result(self.dropped)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Delay:
     """Why a block is not written yet, and which commits wait for it."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -195,9 +196,9 @@ class WriteBack:
         keys = [block.key for block in blocks]
         await self._remote.write(namespace, keys, sources, on_failure=positions.extend)
         failed = {blocks[position]: batch[blocks[position]] for position in sorted(positions)}
-        for block, delay in batch.items():
-            for receipt in () if block in failed else delay.receipts:
-                receipt.settle(1)
+        for delay, written in (Counter(batch.values()) - Counter(failed.values())).items():
+            for receipt in delay.receipts:
+                receipt.settle(written)
         self._retry_later(failed, "redis_error")
         self._retrying &= not is_retry
         if not failed:
