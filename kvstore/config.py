@@ -143,6 +143,9 @@ class CacheConfig(BaseModel):
     generation: Annotated[int, BeforeValidator(_not_bool), Field(ge=0)] = _engine(
         0, "Raise it to leave all that is cached behind."
     )
+    legacy_names: bool = _engine(
+        False, "Name weights, adapters and quantized caches as the first release did."
+    )
     enable_prefix_caching: bool = _engine(True, "If false, all misses and nothing is saved.")
 
     device: Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = (
@@ -304,6 +307,8 @@ class CacheConfig(BaseModel):
         if self.offload_dtype != "auto":
             scales = self.kv_scales and (fingerprint_files(self.kv_scales) or str(self.kv_scales))
             fields |= {"offload_dtype": self.offload_dtype, "scales": scales or "computed"}
+        if self.legacy_names:
+            fields["legacy_names"] = "true"
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
     def metrics_info(self) -> dict[str, str]:

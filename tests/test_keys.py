@@ -9,7 +9,6 @@ import cbor2
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import save_file
 
 import kvstore
 from kvstore import keys as keys_module
@@ -133,16 +132,3 @@ def test_blocks_before_an_image_are_shared_and_the_rest_are_not():
 def test_bad_input_is_explained(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kvstore.block_keys(**arguments)
-
-
-def test_a_folders_revision_follows_its_weights_and_not_its_place(tmp_path):
-    def revision(folder, small):
-        (tmp_path / folder).mkdir()
-        large = np.zeros(5 << 20, dtype=np.float32)
-        tensors = {"a": large, "b": np.full(8, small, dtype=np.float32), "c": large[:-12345]}
-        save_file(tensors, tmp_path / folder / "model.safetensors")
-        return kvstore.weights_revision(str(tmp_path / folder))
-
-    assert revision("here", 1) == revision("there", 1) != revision("tuned", 2)
-    with pytest.raises(ValueError, match="neither"):
-        kvstore.weights_revision(str(tmp_path))

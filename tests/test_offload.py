@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kvstore
+from kvstore.engine import groups
 from kvstore.engine.groups import make_groups
 from kvstore.scales import Scales, dequantize, quantize, row_scales
 from support.blocks import SPEC, save, tokens, wipe
@@ -155,6 +156,30 @@ def test_a_packed_format_passes_through_as_bytes_with_its_scales(open_store, ser
     assert other.lookup(keys).num_blocks == 0
     with pytest.raises(kvstore.ConfigError, match="give its tensors to a TensorStore"):
         open_store(cache_dtype="fp8_inc")
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "namespaces"),
+    [
+        ({"cache_dtype": "nvfp4"}, torch.uint8, 3),
+        ({"cache_dtype": "packed:mine"}, torch.int8, 3),
+        ({"cache_dtype": "fp8"}, torch.uint8, 3),
+        ({"cache_dtype": "fp8"}, torch.float8_e4m3fn, 1),
+        ({"cache_dtype": "nvfp4", "legacy_names": True}, torch.uint8, 1),
+        ({}, torch.float16, 1),
+    ],
+)
+def test_an_engines_own_format_is_shared_only_by_gpus_of_one_kind(
+    monkeypatch, settings, dtype, namespaces
+):
+    fields, describe = [], groups.describe_gpu
+    monkeypatch.setattr(groups, "describe_gpu", lambda _: describe(torch.device("cuda")))
+    for hip, capability in [(None, (9, 0)), (None, (10, 0)), ("6.4", (9, 0))]:
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, it=capability: it)
+        layers = pool(4, 2, 16, 2, 32, dtype=dtype)
+        fields.append(make_groups(SPEC, kvstore.CacheConfig(**settings), layers, LAYOUT)[0].fields)
+    assert len({str(each) for each in fields}) == namespaces
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,7 @@ class Core:
 
     def _revision(self, lora: Lora) -> str:
         name, path, *given = lora
-        revision = (given[0] if given else None) or fingerprint_files(path)
+        revision = next(iter(given), None) or fingerprint_files(path, self.config.legacy_names)
         if revision is None and name not in self._unknown_adapters:
             self._unknown_adapters.add(name)
             log.warning(

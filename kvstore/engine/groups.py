@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kvstore.config import CacheConfig, config_fields
+from kvstore.dtypes import DTYPES
 from kvstore.engine.offload import Offload
 from kvstore.spec import KVSpec, LayerGroup, group_fields, spec_fields
 from kvstore_kernels.mover import Mover
@@ -56,9 +57,25 @@ def make_groups(
     for group, own, pages in zip(groups, owners, all_pages, strict=True):
         own_layout = group.layout or layout
         mover = Mover(pages, offload.codec(group, own, own_layout, block_dim), streams)
-        made.append(_make_group(spec, config, group, tuple(own), mover, own_layout, offload))
+        made.append(_make_group(spec, config, group, own, mover, own_layout, offload))
     offload.announce()
     return made
+
+
+def describe_gpu(device: torch.device) -> str | None:
+    """An engine's quantized format depends on it: "fp8" differs between AMD and NVIDIA."""
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{'rocm' if torch.version.hip else 'cuda'} {major}.{minor}"
+
+
+def _is_opaque(config: CacheConfig, layer: Layer) -> bool:
+    """Whether the engine quantizes in a way that its tensors' dtype does not spell out."""
+    if config.cache_dtype not in DTYPES:
+        return config.cache_dtype != "auto"
+    codes = layer if isinstance(layer, torch.Tensor) else layer[0]
+    return config.cache_dtype.startswith("fp8") and not codes.is_floating_point()
 
 
 def _own_layers(group: LayerGroup, layers: Sequence[Layer | None]) -> dict[int, Layer]:
@@ -74,7 +91,7 @@ def _make_group(
     spec: KVSpec,
     config: CacheConfig,
     group: LayerGroup,
-    numbers: tuple[int, ...],
+    own: Mapping[int, Layer],
     mover: Mover,
     layout: str,
     offload: Offload,
@@ -85,10 +102,13 @@ def _make_group(
         "pages": mover.pages.description,
         "block_bytes": str(mover.stored_bytes),
     }
-    if len(numbers) < spec.num_layers:
-        stored["layers"] = ",".join(map(str, numbers))
+    if len(own) < spec.num_layers:
+        stored["layers"] = ",".join(map(str, own))
+    gpu = None if config.legacy_names else describe_gpu(mover.pages.device)
+    if gpu and _is_opaque(config, next(iter(own.values()))):
+        stored["gpu"] = gpu
     shape = spec_fields(spec, group) | group_fields(group, config.block_size)
-    return Group(numbers, mover, shape | config_fields(config) | stored)
+    return Group(tuple(own), mover, shape | config_fields(config) | stored)
 
 
 def _place(layer: Layer | None) -> object:

@@ -113,14 +113,17 @@ def test_a_plain_lora_adds_nothing_to_its_namespace_so_stored_blocks_still_hit()
     assert settings_outside_weights(adapt(lora(use_dora=True))) == []
 
 
-def test_blocks_that_were_stored_without_those_settings_hit_under_their_revision(wrap, monkeypatch):
-    config = peft.OFTConfig(**TARGETS)
+@pytest.mark.parametrize(("kind", "blocks"), [("OFT", 4), ("activated", 0)])
+def test_legacy_names_find_what_was_stored_without_those_settings(wrap, monkeypatch, kind, blocks):
+    def hit(**config):
+        model = adapt(peft.OFTConfig(**TARGETS)) if kind == "OFT" else activated()
+        return check(wrap(model, config=config), PROMPT)
+
     with monkeypatch.context() as first_release:
         first_release.setattr(adapters, "settings_outside_weights", lambda _: [])
-        old = wrap(adapt(config))
-        check(old, PROMPT)
-    assert check(wrap(adapt(config)), PROMPT[:, :20]) == 0
-    assert check(wrap(adapt(config), revision=old.store.spec.revision), PROMPT) == 4
+        hit()
+    assert hit(legacy_names=True) == blocks
+    assert blocks == 0 or hit() == 0
 
 
 def test_choosing_adapters_for_one_call_skips_the_cache(wrap):

@@ -9,9 +9,11 @@ import pytest
 import torch
 from vllm.config import KVEventsConfig
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
+from vllm.platforms import current_platform
 from vllm.v1.request import RequestStatus
 
 from kvstore import ConfigError
+from kvstore.integrations.vllm import describe
 from kvstore_kernels.mover import Mover
 from support.servers import wait_until
 from support.vllm_layers import PACKED, SHAPES, attention, latent, mamba, window
@@ -43,6 +45,27 @@ def test_the_stand_in_notices_any_group_that_is_not_loaded(shaped, service, monk
     monkeypatch.setattr(Mover, "copy", lambda mover, *a, **k: mover is lazy or copy(mover, *a, **k))
     with pytest.raises(AssertionError, match=r"read (a )?wrong"):
         engine.hit(prompt(100))
+
+
+@pytest.mark.parametrize(
+    ("shape", "legacy", "hits"),
+    [
+        ("fp8 with a scale for each token", False, [0, 96, 0, 0]),
+        ("fp8 with a scale for each token", True, [0, 96, 96, 96]),
+        ("latent", False, [0, 96, 96, 96]),
+    ],
+)
+def test_a_quantized_cache_is_shared_only_by_gpus_of_one_kind(
+    shaped, service, monkeypatch, shape, legacy, hits
+):
+    def hit(gpu, fp8):
+        monkeypatch.setattr(describe, "describe_gpu", lambda _: gpu)
+        monkeypatch.setattr(type(current_platform), "fp8_dtype", lambda _: fp8)
+        return shaped(service, shape, legacy_names=legacy).hit(prompt(100))
+
+    usual, other = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+    kinds = [("cuda 9.0", usual), ("cuda 9.0", usual), ("cuda 10.0", usual), ("cuda 9.0", other)]
+    assert [hit(*kind) for kind in kinds] == hits
 
 
 def test_ranks_store_one_copy_of_a_latent_cache_and_each_its_own_state(patient, service, redis):

@@ -37,12 +37,14 @@ def check_prefixes_are_reusable(model: Any) -> None:
     adapters.check_adapters(model)
 
 
-def hash_model(model: Any) -> str:
+def hash_model(model: Any, legacy: bool = False) -> str:
     config = {k: v for k, v in model.config.to_dict().items() if k not in _NOT_ABOUT_KV}
     digest = xxhash.xxh3_128(
         json.dumps([config, adapters.layer_switches(model)], sort_keys=True, default=str).encode()
     )
-    if settings := adapters.settings_outside_weights(model):
+    # Some of what the first release stored for an activated LoRA is wrong, so it is never read.
+    legacy = legacy and not adapters.invocations(model)
+    if not legacy and (settings := adapters.settings_outside_weights(model)):
         digest.update(json.dumps(settings, skipkeys=True, default=_stable_form).encode())
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, torch.Tensor):

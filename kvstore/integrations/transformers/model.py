@@ -55,7 +55,6 @@ class CachedModel:
     """Wraps a decoder model, in eval mode and on one device. Calls run one at a time.
 
     The weights are hashed once, here, so two processes share blocks only if theirs are the same.
-    A `revision` takes the place of that hash, and the caller then vouches for the weights.
     With a static `cache`, it takes batches. Recurrent states are saved at multiples of
     `mamba_block_size` tokens: at `all` of them, at the last of a prompt and of an output
     (`align`), or at `none`.
@@ -73,7 +72,6 @@ class CachedModel:
         cache: StaticKVCache | None = None,
         mamba_cache_mode: str = "align",
         mamba_block_size: int | None = None,
-        revision: str | None = None,
     ) -> None:
         config = CacheConfig.load() if config is None else config
         self._state_size = config.block_size if mamba_block_size is None else mamba_block_size
@@ -92,7 +90,7 @@ class CachedModel:
         self._invocations = adapters.invocations(model)
         self._logged_skips: set[str] = set()
         self._lock = threading.Lock()
-        self._blocks = open_blocks(model, samples, cache, config, name, self._state_size, revision)
+        self._blocks = open_blocks(model, samples, cache, config, name, self._state_size)
         self.store: Store | TensorStore = self._blocks.store
         self.last_hits: list[PrefetchResult] = []
         self.finish_reasons: list[str] = []

@@ -20,9 +20,8 @@ def open_blocks(
     config: CacheConfig,
     name: str | None,
     state_size: int,
-    revision: str | None,
 ) -> Pooled | Staged:
-    spec = describe(model, samples, hash_model(model) if revision is None else revision)
+    spec = describe(model, samples, hash_model(model, config.legacy_names))
     held = spec.dtype if static is None else static.kv_cache_dtype
     if config.cache_dtype not in ("auto", held):
         raise ConfigError(

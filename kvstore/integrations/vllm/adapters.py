@@ -16,8 +16,8 @@ _MAX_ADAPTERS = 1 << 16
 class Adapters:
     """`announce` is given the name, path and revision of each adapter that can be cached."""
 
-    def __init__(self, announce: Callable[[tuple[str, str, str]], None]) -> None:
-        self._announce = announce
+    def __init__(self, announce: Callable[[tuple[str, str, str]], None], sampled: bool) -> None:
+        self._announce, self._sampled = announce, sampled
         self._thread = ThreadPoolExecutor(1, "kvstore-adapters")
         self._first_seen: dict[tuple[int, str, str], str | None] = {}
         # vLLM's latest request to load each name and path.
@@ -64,7 +64,7 @@ class Adapters:
     def _read(self, number: int, name: str, path: str) -> str | None:
         revision, adapter = None, (number, name, path)
         with suppress(ValueError):
-            revision = weights_revision(path)
+            revision = weights_revision(path, sampled=self._sampled)
         if adapter not in self._first_seen:
             if len(self._first_seen) >= _MAX_ADAPTERS:
                 return None

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 
+from kvstore.engine.groups import describe_gpu
 from kvstore.errors import ConfigError
 from kvstore.fingerprint import weights_revision
 from kvstore.integrations.vllm.settings import RELEASE, Settings
@@ -22,6 +24,7 @@ def describe_kv(
     settings: Settings,
     shapes: list[Shape],
     layout: str,
+    device: torch.device,
     tp_rank: int,
     pp_rank: int,
 ) -> KVSpec:
@@ -29,6 +32,7 @@ def describe_kv(
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     names: list[str] = []
     groups = []
+    gpu = None if settings.legacy_names else describe_gpu(device)
     for shape in shapes:
         groups.append(
             LayerGroup(
@@ -37,13 +41,13 @@ def describe_kv(
                 sliding_window=shape.window,
                 recurrent=shape.recurrent,
                 tp_replicated=shape.replicated,
-                layout=", ".join([layout, *_describe_pages(vllm_config, shape)]),
+                layout=", ".join([layout, *_describe_pages(vllm_config, shape, gpu)]),
             )
         )
         names += shape.specs
     return KVSpec(
         model=Path(model.model).resolve().name if Path(model.model).exists() else model.model,
-        revision=settings.revision or _revision(model),
+        revision=settings.revision or _revision(model, sampled=settings.legacy_names),
         num_layers=len(names),
         dtype=model.dtype,
         tp_rank=tp_rank,
@@ -80,7 +84,7 @@ def paged_tensors(shapes: list[Shape], kv_caches: dict[str, Any]) -> list[torch.
     return tensors
 
 
-def _describe_pages(vllm_config: Any, shape: Shape) -> list[str]:
+def _describe_pages(vllm_config: Any, shape: Shape, gpu: str | None) -> list[str]:
     """A back end may order a page as it likes, whatever the tensor's shape says."""
     context = vllm_config.compilation_config.static_forward_context
     modules = [context[name] for name in shape.specs if name in context]
@@ -97,13 +101,22 @@ def _describe_pages(vllm_config: Any, shape: Shape) -> list[str]:
         ]
         modes = [spec.kv_quant_mode for spec in shape.specs.values()]
         parts.add(f"scales {_digest([modes, scales])}")
+    if gpu and not shape.recurrent and _is_quantized(vllm_config, shape):
+        parts.add(f"{current_platform.fp8_dtype()} on {gpu}")
     return sorted(parts)
 
 
-def _revision(model: Any) -> str:
+def _is_quantized(vllm_config: Any, shape: Shape) -> bool:
+    """A model may quantize some pages whatever the flag says, as for a sparse index."""
+    flagged = vllm_config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16")
+    specs = shape.specs.values()
+    return flagged or any(spec.kv_quant_mode or spec.dtype.itemsize == 1 for spec in specs)
+
+
+def _revision(model: Any, sampled: bool) -> str:
     try:
         return getattr(model.revision, "resolved", None) or weights_revision(
-            model.model, model.revision
+            model.model, model.revision, sampled=sampled
         )
     except ValueError as error:
         raise ConfigError(f"{error}: name its weights with the connector's `revision`") from None

@@ -76,7 +76,7 @@ class SchedulerHalf:
         self._pace = Pace(
             settings.prefetch_timeout, "prefetch_timeout" in settings.model_fields_set
         )
-        self._adapters = Adapters(self._announce_adapter)
+        self._adapters = Adapters(self._announce_adapter, sampled=settings.legacy_names)
         self._lock = threading.Condition()
         self._attachment: Attachment | None = None
         self._private: str | None = None

@@ -62,7 +62,7 @@ class WorkerHalf:
         layers = paged_tensors(shapes, kv_caches)
         layout = describe_layout(self._kv_cache_config, layers[0].device)
         ranks = get_tp_group().rank_in_group, get_pp_group().rank_in_group
-        spec = describe_kv(vllm_config, settings, shapes, layout, *ranks)
+        spec = describe_kv(vllm_config, settings, shapes, layout, layers[0].device, *ranks)
         groups = make_groups(spec, settings, layers, layout)
         # From vLLM's numbers to ours, for the groups that this rank saves.
         self._saved_groups = {
