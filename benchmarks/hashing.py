@@ -11,7 +11,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
 import kvstore
-from kvstore.keys import ALGORITHMS
+from kvstore.core.keys import ALGORITHMS
 from kvstore.tools.bench.rounds import Comparison, measure, timed
 
 

@@ -19,9 +19,9 @@ from typing import Any
 import torch
 
 import kvstore
-from kvstore.rpc.admin_client import AdminClient
-from kvstore.scales import Scales
-from kvstore.text import read_text
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.text import read_text
+from kvstore.engine.scales import Scales
 from kvstore.tools.bench.rounds import Comparison, measure
 from kvstore.tools.local_redis import redis_or_own
 

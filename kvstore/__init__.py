@@ -7,10 +7,34 @@ modules may change in any release.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kvstore.version import __version__ as __version__
+from kvstore.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from kvstore.client.async_client import AsyncClient as AsyncClient
+    from kvstore.client.async_client import AsyncRemoteJob as AsyncRemoteJob
+    from kvstore.client.sync_client import Client as Client
+    from kvstore.client.sync_client import RemoteJob as RemoteJob
     from kvstore.config import CacheConfig as CacheConfig
+    from kvstore.core.errors import AccessError as AccessError
+    from kvstore.core.errors import CapacityError as CapacityError
+    from kvstore.core.errors import ConfigError as ConfigError
+    from kvstore.core.errors import ConflictError as ConflictError
+    from kvstore.core.errors import KVStoreError as KVStoreError
+    from kvstore.core.errors import LimitError as LimitError
+    from kvstore.core.errors import NotFoundError as NotFoundError
+    from kvstore.core.errors import UnavailableError as UnavailableError
+    from kvstore.core.fingerprint import weights_revision as weights_revision
+    from kvstore.core.keys import BlockKeys as BlockKeys
+    from kvstore.core.keys import RequestKeys as RequestKeys
+    from kvstore.core.keys import block_keys as block_keys
+    from kvstore.core.reason import Reason as Reason
+    from kvstore.core.results import EngineInfo as EngineInfo
+    from kvstore.core.results import FlushResult as FlushResult
+    from kvstore.core.results import LookupResult as LookupResult
+    from kvstore.core.results import PrefetchResult as PrefetchResult
+    from kvstore.core.results import PutResult as PutResult
+    from kvstore.core.spec import KVSpec as KVSpec
+    from kvstore.core.spec import LayerGroup as LayerGroup
     from kvstore.engine.host_prefetch import Hit as Hit
     from kvstore.engine.job import Job as Job
     from kvstore.engine.lease import Lease as Lease
@@ -18,30 +42,6 @@ if TYPE_CHECKING:
     from kvstore.engine.tensor_store import Loading as Loading
     from kvstore.engine.tensor_store import Saving as Saving
     from kvstore.engine.tensor_store import TensorStore as TensorStore
-    from kvstore.errors import AccessError as AccessError
-    from kvstore.errors import CapacityError as CapacityError
-    from kvstore.errors import ConfigError as ConfigError
-    from kvstore.errors import ConflictError as ConflictError
-    from kvstore.errors import KVStoreError as KVStoreError
-    from kvstore.errors import LimitError as LimitError
-    from kvstore.errors import NotFoundError as NotFoundError
-    from kvstore.errors import UnavailableError as UnavailableError
-    from kvstore.fingerprint import weights_revision as weights_revision
-    from kvstore.keys import BlockKeys as BlockKeys
-    from kvstore.keys import RequestKeys as RequestKeys
-    from kvstore.keys import block_keys as block_keys
-    from kvstore.results import EngineInfo as EngineInfo
-    from kvstore.results import FlushResult as FlushResult
-    from kvstore.results import LookupResult as LookupResult
-    from kvstore.results import PrefetchResult as PrefetchResult
-    from kvstore.results import PutResult as PutResult
-    from kvstore.rpc.async_client import AsyncClient as AsyncClient
-    from kvstore.rpc.async_client import AsyncRemoteJob as AsyncRemoteJob
-    from kvstore.rpc.client import Client as Client
-    from kvstore.rpc.client import RemoteJob as RemoteJob
-    from kvstore.spec import KVSpec as KVSpec
-    from kvstore.spec import LayerGroup as LayerGroup
-    from kvstore_workers.reason import Reason as Reason
 
 # Imported on first use, so that a router and the CLI never load torch.
 _EXPORTS = {
@@ -51,7 +51,7 @@ _EXPORTS = {
     "kvstore.engine.lease": ["Lease"],
     "kvstore.engine.store": ["Store"],
     "kvstore.engine.tensor_store": ["Loading", "Saving", "TensorStore"],
-    "kvstore.errors": [
+    "kvstore.core.errors": [
         "AccessError",
         "CapacityError",
         "ConfigError",
@@ -61,13 +61,19 @@ _EXPORTS = {
         "NotFoundError",
         "UnavailableError",
     ],
-    "kvstore.fingerprint": ["weights_revision"],
-    "kvstore.keys": ["BlockKeys", "RequestKeys", "block_keys"],
-    "kvstore.results": ["EngineInfo", "FlushResult", "LookupResult", "PrefetchResult", "PutResult"],
-    "kvstore.rpc.async_client": ["AsyncClient", "AsyncRemoteJob"],
-    "kvstore.rpc.client": ["Client", "RemoteJob"],
-    "kvstore.spec": ["KVSpec", "LayerGroup"],
-    "kvstore_workers.reason": ["Reason"],
+    "kvstore.core.fingerprint": ["weights_revision"],
+    "kvstore.core.keys": ["BlockKeys", "RequestKeys", "block_keys"],
+    "kvstore.core.results": [
+        "EngineInfo",
+        "FlushResult",
+        "LookupResult",
+        "PrefetchResult",
+        "PutResult",
+    ],
+    "kvstore.client.async_client": ["AsyncClient", "AsyncRemoteJob"],
+    "kvstore.client.sync_client": ["Client", "RemoteJob"],
+    "kvstore.core.spec": ["KVSpec", "LayerGroup"],
+    "kvstore.core.reason": ["Reason"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULE_OF)

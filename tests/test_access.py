@@ -8,9 +8,9 @@ import pytest
 import trustme
 
 import kvstore
-from kvstore.address import Address, default_address
-from kvstore.rpc.access import Access, Right
-from kvstore.rpc.admin_client import AdminClient
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.address import Address, default_address
+from kvstore.server.access import Access, Right
 from kvstore.v1 import cache_pb2, cache_pb2_grpc
 from support.blocks import save, tokens
 from support.servers import run_cli

@@ -6,7 +6,7 @@ import torch
 
 import kvstore
 from kvstore.cli import main
-from kvstore.scales import Scales
+from kvstore.engine.scales import Scales
 from support.blocks import wipe
 from support.servers import ROOT
 

@@ -5,9 +5,9 @@ import torch
 
 from kvstore import CacheConfig, ConfigError
 from kvstore.config import device_blocks, private_host_memory
-from kvstore.dtypes import DTYPES, PACKED
-from kvstore.memory import check_budget
-from kvstore.text import redact_url
+from kvstore.core.dtypes import DTYPES, PACKED
+from kvstore.core.memory import check_budget
+from kvstore.core.text import redact_url
 from support.servers import ROOT
 
 GIB = 1 << 30

@@ -8,13 +8,13 @@ from contextlib import asynccontextmanager, closing
 import pytest
 
 import kvstore
-from kvstore.keys import Span
-from kvstore.namespace import Namespace
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
+from kvstore.core.turns import Place, Seats, Turns
 from kvstore.node.joint_fetch import JointFetch
-from kvstore.node.lane import Lane
 from kvstore.node.node import Node
+from kvstore.tiers.redis.lane import Lane
 from kvstore_workers import prefetch
-from kvstore_workers.turns import Place, Seats, Turns
 from support.blocks import BLOCK_BYTES, SPEC, fetch, leave_in_redis, outcome, save, tokens, wipe
 from support.servers import Engine, wait_until
 

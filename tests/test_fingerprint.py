@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import kvstore
-from kvstore import fingerprint
+from kvstore.core import fingerprint
 from support.blocks import save, tokens
 
 # Rows of 4 KiB, and what the first release called a folder with that many.

@@ -17,13 +17,13 @@ from unittest import mock
 import psutil
 
 from kvstore import CacheConfig, UnavailableError
-from kvstore.namespace import Namespace
-from kvstore.node import value
-from kvstore.node.redis_blocks import RedisBlocks
-from kvstore.node.redis_server import Server
-from kvstore.node.redis_topology import Topology
-from kvstore.node.redis_url import RedisUrl
-from kvstore.node.wire import Wire, bulk
+from kvstore.core.namespace import Namespace
+from kvstore.tiers.redis import value
+from kvstore.tiers.redis.blocks import RedisBlocks
+from kvstore.tiers.redis.resp import Wire, bulk
+from kvstore.tiers.redis.server import Server
+from kvstore.tiers.redis.topology import Topology
+from kvstore.tiers.redis.url import RedisUrl
 
 _HEADROOM = 96 << 20
 _NAMESPACE = Namespace(

@@ -10,7 +10,7 @@ import torch
 
 import kvstore
 from kvstore import LayerGroup
-from kvstore.reach import Reach, longest_hit
+from kvstore.core.reach import Reach, longest_hit
 from support.blocks import content, tokens
 from support.servers import wait_until
 

@@ -13,7 +13,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvstore
-from kvstore.rpc import calls
+from kvstore.client import calls
 from kvstore.v1 import blocks_pb2, blocks_pb2_grpc, cache_pb2, cache_pb2_grpc
 from support.blocks import BLOCK_BYTES, SPEC, content, fetch, outcome, save, tokens, wipe
 from support.servers import ROOT, wait_until, within

@@ -71,5 +71,5 @@ def test_protobuf_stays_in_the_rpc_layer_and_the_index_knows_no_sockets_or_clock
         roots = {name.partition(".")[0] for name in imports}
         if not module.startswith(("kvstore.rpc", "kvstore.tools")):
             assert not roots & {"grpc", "google"}, module
-        if module.startswith(("kvstore.index", "kvstore.policy", "kvstore.keys")):
+        if module.startswith(("kvstore.core.index", "kvstore.core.policy", "kvstore.core.keys")):
             assert not roots & {"socket", "time", "asyncio"}, module

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from kvstore.index import Index, Table
-from kvstore.namespace import Namespace
-from kvstore.node.host import HostTier
-from kvstore.node.stats import Stats
-from kvstore.policy.lru import LRU
+from kvstore.core.index import Index, Table
+from kvstore.core.namespace import Namespace
+from kvstore.core.policy.lru import LRU
+from kvstore.core.stats import Stats
+from kvstore.tiers.host.tier import HostTier
 
 
 def add(index, table, keys, parent=None):

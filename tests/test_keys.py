@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import kvstore
-from kvstore import keys as keys_module
-from kvstore.keys import ALGORITHMS
+from kvstore.core import keys as keys_module
+from kvstore.core.keys import ALGORITHMS
 
 # Computed by vLLM 0.35.0.
 VECTORS = json.loads((Path(__file__).parent / "data/vllm_hash_vectors.json").read_text())["cases"]
@@ -63,8 +63,8 @@ def test_a_request_hashes_each_block_once_behind_one_read_only_view(monkeypatch)
 @pytest.mark.parametrize("hash_seed", [None, "1", "2"])
 def test_fresh_interpreters_agree(hash_seed):
     code = (
-        "import kvstore, kvstore.keys as k; print([kvstore.block_keys(range(1000, 1080), algo=a,"
-        " salt='lora', lora=('mm', 'mm'))[-1].hex() for a in k.ALGORITHMS])"
+        "import kvstore, kvstore.core.keys as k; print([kvstore.block_keys(range(1000, 1080),"
+        " algo=a, salt='lora', lora=('mm', 'mm'))[-1].hex() for a in k.ALGORITHMS])"
     )
     env = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
     env |= {"PYTHONHASHSEED": hash_seed} if hash_seed else {}

@@ -7,13 +7,13 @@ import grpc
 import pytest
 
 import kvstore
-from kvstore.keys import Span
-from kvstore.namespace import Namespace
+from kvstore.client.calls import chain_fields
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
 from kvstore.node import hints, targets
 from kvstore.node import node as node_module
 from kvstore.node.node import Node
-from kvstore.rpc.calls import chain_fields
-from kvstore.rpc.intake import Intake
+from kvstore.server.intake import Intake
 from kvstore.v1 import blocks_pb2, blocks_pb2_grpc, cache_pb2
 from support.servers import wait_until
 

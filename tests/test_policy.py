@@ -7,9 +7,9 @@ from itertools import combinations, takewhile
 
 import pytest
 
-from kvstore.index import Index, Table
-from kvstore.policy import history, learned
-from kvstore.policy.choice import POLICIES
+from kvstore.core.index import Index, Table
+from kvstore.core.policy import history, learned
+from kvstore.core.policy.choice import POLICIES
 from kvstore.tools.plan.replay import replay
 from support.traffic import agents, as_keys, chats
 

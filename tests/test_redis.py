@@ -9,10 +9,10 @@ import pytest
 import xxhash
 
 import kvstore
-from kvstore.namespace import Namespace
-from kvstore.node.remote import RemoteTier
-from kvstore.node.stats import Stats
-from kvstore.node.value import value_names
+from kvstore.core.namespace import Namespace
+from kvstore.core.stats import Stats
+from kvstore.tiers.redis.tier import RemoteTier
+from kvstore.tiers.redis.value import value_names
 from kvstore.tools.local_redis import free_port
 from support.blocks import (
     BLOCK_BYTES,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvstore.namespace import Namespace
-from kvstore.node.host import HostTier
-from kvstore.node.stats import Stats
+from kvstore.core.namespace import Namespace
+from kvstore.core.stats import Stats
+from kvstore.tiers.host.tier import HostTier
 from kvstore_workers.backlog import Backlog, Delay
 from support.blocks import BLOCK_BYTES, fetch, save, tokens, wipe
 from support.fleets import ClusterFleet

@@ -8,13 +8,13 @@ from contextlib import asynccontextmanager, closing
 import pytest
 
 import kvstore
-from kvstore.namespace import Namespace
-from kvstore.node import redis_topology
-from kvstore.node.redis_topology import Topology
-from kvstore.node.redis_url import RedisUrl
-from kvstore.node.remote import RemoteTier
-from kvstore.node.stats import Stats
-from kvstore.node.wire import ReplyError, Wire, command
+from kvstore.core.namespace import Namespace
+from kvstore.core.stats import Stats
+from kvstore.tiers.redis import topology as redis_topology
+from kvstore.tiers.redis.resp import ReplyError, Wire, command
+from kvstore.tiers.redis.tier import RemoteTier
+from kvstore.tiers.redis.topology import Topology
+from kvstore.tiers.redis.url import RedisUrl
 from kvstore.tools.local_redis import free_port
 from support.fleets import ClusterFleet, SentinelFleet
 from support.servers import wait_until

@@ -7,9 +7,9 @@ import pytest
 import trustme
 
 import kvstore
-from kvstore.node.redis_url import RedisUrl
-from kvstore.node.remote import RemoteTier
-from kvstore.node.stats import Stats
+from kvstore.core.stats import Stats
+from kvstore.tiers.redis.tier import RemoteTier
+from kvstore.tiers.redis.url import RedisUrl
 from kvstore.tools.local_redis import connect, free_port
 from support.blocks import (
     BLOCK_BYTES,

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from kvstore import ConfigError, KVSpec
-from kvstore.scales import Scales
+from kvstore.engine.scales import Scales
 from support.servers import ROOT
 
 SAMPLE = ROOT / "tests/data/scales_v1.safetensors"

@@ -8,10 +8,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvstore
-from kvstore.keys import Span
-from kvstore.memory import check_budget
-from kvstore.mode import Mode
-from kvstore.namespace import Namespace
+from kvstore.core.keys import Span
+from kvstore.core.memory import check_budget
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
 from kvstore.node import hints
 from kvstore.node.node import Node
 from kvstore.node.targets import Target

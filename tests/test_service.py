@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import kvstore
-from kvstore.rpc import framing
+from kvstore.wire import framing
 from support.blocks import BLOCK_BYTES, SPEC, fetch, outcome, save, tokens, wipe
 from support.servers import Engine, run_cli, wait_until, within
 

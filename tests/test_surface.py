@@ -16,7 +16,7 @@ import click
 
 import kvstore
 from kvstore.cli import cli
-from kvstore.rpc.calls import Chain
+from kvstore.client.calls import Chain
 
 ROOT = Path(__file__).parents[1]
 # kvstore makes these, so their constructors are not public.

@@ -3,8 +3,8 @@
 import pytest
 
 import kvstore
-from kvstore.rpc.admin_client import AdminClient
-from kvstore.text import read_password
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.text import read_password
 from kvstore.tools.plan.trace import read_trace
 from support.blocks import save, tokens
 from support.servers import run_cli

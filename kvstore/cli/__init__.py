@@ -6,9 +6,9 @@ from importlib import import_module
 
 import click
 
-from kvstore.errors import KVStoreError
-from kvstore.text import printable
-from kvstore.version import __version__
+from kvstore.core.errors import KVStoreError
+from kvstore.core.text import printable
+from kvstore.core.version import __version__
 
 # Name: (module, summary). The summaries are here so that --help imports nothing.
 _COMMANDS = {

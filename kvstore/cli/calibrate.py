@@ -9,8 +9,8 @@ import click
 from kvstore.cli.output import json_option, progress_bar, report, require, table
 from kvstore.cli.try_out import device_option
 from kvstore.config import CacheConfig
-from kvstore.dtypes import dtype_name
-from kvstore.text import read_text
+from kvstore.core.dtypes import dtype_name
+from kvstore.core.text import read_text
 
 
 @click.command(context_settings={"show_default": True})

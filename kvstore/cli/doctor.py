@@ -6,8 +6,8 @@ from click.core import ParameterSource
 
 from kvstore.cli.options import with_client
 from kvstore.cli.output import report, table
-from kvstore.errors import ConfigError, UnavailableError
-from kvstore.rpc.admin_client import AdminClient
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.errors import ConfigError, UnavailableError
 
 
 @click.command()
@@ -36,7 +36,7 @@ def doctor(client: AdminClient, as_json: bool, path: str | None, **flags: Any) -
 
 def _check_here(path: str | None, flags: dict[str, Any]) -> list[dict[str, str]]:
     from kvstore.config import CacheConfig
-    from kvstore.node.doctor import diagnose
+    from kvstore.server.doctor import diagnose
 
     try:
         return diagnose(CacheConfig.load(path, **flags))

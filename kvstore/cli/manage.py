@@ -7,9 +7,9 @@ import click
 
 from kvstore.cli.options import with_client
 from kvstore.cli.output import progress_bar, report, table
-from kvstore.mode import Mode
-from kvstore.rpc.admin_client import AdminClient
-from kvstore.text import format_size, printable
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.mode import Mode
+from kvstore.core.text import format_size, printable
 
 _TIERS = ("device", "host", "remote")
 

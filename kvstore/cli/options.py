@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from kvstore.cli.output import json_option, parsed_by
-from kvstore.rpc.admin_client import AdminClient
-from kvstore.text import decode, parse_duration, read_text, read_tokens, without_comments
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.text import decode, parse_duration, read_text, read_tokens, without_comments
 
 Command = Callable[..., None]
 

@@ -10,7 +10,7 @@ import click
 from rich.console import RenderableType
 
 from kvstore.cli.output import json_option, parsed_by, progress_bar, report, require, table
-from kvstore.text import format_size, parse_size, printable
+from kvstore.core.text import format_size, parse_size, printable
 from kvstore.tools.plan import shape
 from kvstore.tools.plan.replay import NAMES
 from kvstore.tools.plan.report import Fleet, default_capacities, make_plan

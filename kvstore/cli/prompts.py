@@ -7,8 +7,8 @@ import click
 
 from kvstore.cli.options import duration_option, with_prompt
 from kvstore.cli.output import progress_bar, report
-from kvstore.rpc.admin_client import AdminClient
-from kvstore.text import format_size
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.text import format_size
 
 Chain = dict[str, Any]
 

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from kvstore.cli.settings import load, service_settings
-from kvstore.rpc import server
+from kvstore.server import main as server
 
 
 @click.command()

@@ -12,9 +12,9 @@ from rich.console import Group, RenderableType
 
 from kvstore.cli.options import duration_option, with_client
 from kvstore.cli.output import console, line, report, table
-from kvstore.errors import UnavailableError
-from kvstore.rpc.admin_client import AdminClient
-from kvstore.text import format_size
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.errors import UnavailableError
+from kvstore.core.text import format_size
 
 Status = dict[str, Any]
 

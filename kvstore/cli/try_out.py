@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from kvstore.cli.output import console, json_option, line, progress_bar, report, require, table
-from kvstore.text import parse_size, read_text
+from kvstore.core.text import parse_size, read_text
 
 _redis_url = click.option(
     "--redis-url", metavar="URL", help="Your own Redis. Otherwise one is started, if there is one."

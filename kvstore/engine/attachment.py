@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kvstore.address import Address
+from kvstore.client.link import Identity, Link, Listener
 from kvstore.config import CacheConfig, settings_of
+from kvstore.core.address import Address
+from kvstore.core.errors import KVStoreError, UnavailableError
+from kvstore.core.mode import Mode
 from kvstore.engine.private_service import PrivateService
-from kvstore.errors import KVStoreError, UnavailableError
-from kvstore.mode import Mode
-from kvstore.rpc.link import Identity, Link, Listener
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Attachment:
     def _engine_socket(self) -> str:
         if self.address.path:
             return self.address.engine_socket
-        from kvstore.rpc.client import Client
+        from kvstore.client.sync_client import Client
 
         with Client(str(self.address), grace=self._config.service_timeout) as client:
             return str(client.status()["engine_socket"])

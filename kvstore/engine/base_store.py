@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from kvstore.client.link import Link
 from kvstore.config import CacheConfig
+from kvstore.core.errors import KVStoreError
+from kvstore.core.keys import BlockKeys, Lora, Media, RequestKeys, Span
+from kvstore.core.mode import Mode
+from kvstore.core.results import FlushResult, LookupResult
+from kvstore.core.spec import KVSpec
+from kvstore.core.text import check_timeout
 from kvstore.engine.core import Core
-from kvstore.errors import KVStoreError
-from kvstore.keys import BlockKeys, Lora, Media, RequestKeys, Span
-from kvstore.mode import Mode
-from kvstore.results import FlushResult, LookupResult
-from kvstore.rpc.link import Link
-from kvstore.spec import KVSpec
-from kvstore.text import check_timeout
 from kvstore_workers.interrupts import uninterrupted
 
 # Half a message would garble the session. The wait for the answer can be interrupted.

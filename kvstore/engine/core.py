@@ -11,22 +11,22 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kvstore.address import Address
-from kvstore.arena import map_arena
+from kvstore.client.link import Identity, Shard
 from kvstore.config import CacheConfig, private_host_memory
+from kvstore.core.address import Address
+from kvstore.core.arena import map_arena
+from kvstore.core.errors import AccessError, ConfigError, UnavailableError
+from kvstore.core.fingerprint import fingerprint_files
+from kvstore.core.keys import Lora, Span
+from kvstore.core.namespace import Namespace
+from kvstore.core.reach import Reach
+from kvstore.core.results import FlushResult
+from kvstore.core.spec import KVSpec
+from kvstore.core.text import check_name
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.forks import watch_forks
 from kvstore.engine.groups import Group
 from kvstore.engine.private_service import PrivateService
-from kvstore.errors import AccessError, ConfigError, UnavailableError
-from kvstore.fingerprint import fingerprint_files
-from kvstore.keys import Lora, Span
-from kvstore.namespace import Namespace
-from kvstore.reach import Reach
-from kvstore.results import FlushResult
-from kvstore.rpc.link import Identity, Shard
-from kvstore.spec import KVSpec
-from kvstore.text import check_name
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_workers.device_copy import CopyLoop
 from kvstore_workers.interrupts import SafeCondition, uninterrupted

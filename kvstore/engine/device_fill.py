@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from kvstore.keys import Span
-from kvstore.results import PrefetchResult
-from kvstore.rpc.link import HostLease, Link, Shard
-from kvstore_workers.reason import Reason
+from kvstore.client.link import HostLease, Link, Shard
+from kvstore.core.keys import Span
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
 
 
 class Placement(Protocol):

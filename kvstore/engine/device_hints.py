@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
+from kvstore.client.link import Link, Listener, Order
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
 from kvstore.engine.device_fill import DeviceFill, Placement
-from kvstore.results import PrefetchResult
-from kvstore.rpc.link import Link, Listener, Order
-from kvstore_workers.reason import Reason
 from kvstore_workers.timers import Timer, Timers
 
 

@@ -2,15 +2,15 @@
 
 from functools import partial
 
+from kvstore.core.keys import Span
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
 from kvstore.engine.core import Core
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.job import Prefetch
 from kvstore.engine.lease import Lease
 from kvstore.engine.pool import BlockPool, Kind
 from kvstore.engine.pool_cache import PoolPlacement
-from kvstore.keys import Span
-from kvstore.results import PrefetchResult
-from kvstore_workers.reason import Reason
 
 
 class DevicePrefetch(Prefetch[Lease]):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from kvstore.config import CacheConfig, config_fields
-from kvstore.dtypes import DTYPES
+from kvstore.core.dtypes import DTYPES
+from kvstore.core.spec import KVSpec, LayerGroup, group_fields, spec_fields
 from kvstore.engine.offload import Offload
-from kvstore.spec import KVSpec, LayerGroup, group_fields, spec_fields
 from kvstore_kernels.mover import Mover
 from kvstore_kernels.pages import Layer, Pages
 from kvstore_kernels.streams import streams_for

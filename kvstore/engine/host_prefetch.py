@@ -2,14 +2,14 @@
 
 from typing import Self
 
+from kvstore.client.link import HostLease
+from kvstore.core.keys import Span
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
 from kvstore.engine.core import Core
 from kvstore.engine.job import Prefetch
 from kvstore.engine.load import Load
-from kvstore.keys import Span
-from kvstore.results import PrefetchResult
-from kvstore.rpc.link import HostLease
 from kvstore_workers.interrupts import uninterrupted
-from kvstore_workers.reason import Reason
 
 
 class Hit:

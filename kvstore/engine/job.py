@@ -10,12 +10,12 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
 from kvstore.engine.core import Core
-from kvstore.keys import Span
-from kvstore.mode import Mode
-from kvstore.results import PrefetchResult
 from kvstore_workers.interrupts import uninterrupted
-from kvstore_workers.reason import Reason
 from kvstore_workers.timers import Timer
 
 L = TypeVar("L")

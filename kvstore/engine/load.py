@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
+from kvstore.core.errors import UnavailableError
 from kvstore.engine.core import Core
-from kvstore.errors import UnavailableError
 from kvstore_kernels.host_buffer import HostBuffer
 
 # A copy from pinned memory takes a fraction of a second. One that takes this long will not end.

@@ -7,10 +7,10 @@ from functools import cache
 import torch
 
 from kvstore.config import CacheConfig
-from kvstore.dtypes import DTYPES
-from kvstore.errors import ConfigError
-from kvstore.scales import Scales
-from kvstore.spec import KVSpec, LayerGroup
+from kvstore.core.dtypes import DTYPES
+from kvstore.core.errors import ConfigError
+from kvstore.core.spec import KVSpec, LayerGroup
+from kvstore.engine.scales import Scales
 from kvstore_kernels.codec import Codec
 from kvstore_kernels.pages import Layer
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from kvstore.core.errors import CapacityError
+from kvstore.core.index import Block, Index, Table
+from kvstore.core.keys import Span
+from kvstore.core.policy.lru import LRU
 from kvstore.engine.hint_share import HintShare
-from kvstore.errors import CapacityError
-from kvstore.index import Block, Index, Table
-from kvstore.keys import Span
-from kvstore.policy.lru import LRU
 
 # A copy takes milliseconds. One that takes this long will not end.
 _COPY_SECONDS = 10.0

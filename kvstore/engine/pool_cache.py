@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from kvstore.client.link import Shard
+from kvstore.core.keys import Span
+from kvstore.core.reason import Reason
 from kvstore.engine.core import Core
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.device_hints import DeviceHint
 from kvstore.engine.pool import BlockPool, Claim, Kind
-from kvstore.keys import Span
-from kvstore.rpc.link import Shard
-from kvstore_workers.reason import Reason
 
 # How soon a prefetch looks again at a pool whose blocks are all being saved.
 _RETRY_SECONDS = 0.002

@@ -9,9 +9,9 @@ import sys
 import tempfile
 from contextlib import suppress
 
-from kvstore.address import MAX_SOCKET_PATH, Address
 from kvstore.config import CacheConfig, settings_of
-from kvstore.errors import ConfigError, UnavailableError
+from kvstore.core.address import MAX_SOCKET_PATH, Address
+from kvstore.core.errors import ConfigError, UnavailableError
 
 
 class PrivateService:
@@ -37,7 +37,7 @@ class PrivateService:
         orders = {"settings": self._settings, "parent": os.getpid(), "directory": self._directory}
         # Its own session, so that Ctrl-C reaches the engine first and lets it flush.
         self._process = process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "kvstore.rpc.private_main"],
+            [sys.executable, "-P", "-m", "kvstore.server.private_main"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,

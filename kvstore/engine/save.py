@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from kvstore.client.link import Link, Room, RoomRequest
+from kvstore.core.errors import KVStoreError
+from kvstore.core.keys import Span
 from kvstore.engine.core import Core
-from kvstore.errors import KVStoreError
-from kvstore.keys import Span
-from kvstore.rpc.link import Link, Room, RoomRequest
 from kvstore_workers.interrupts import uninterrupted
 
 log = logging.getLogger(__name__)

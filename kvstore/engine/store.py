@@ -6,7 +6,11 @@ from functools import partial
 import torch
 
 from kvstore.config import CacheConfig, device_blocks, with_block_counts
-from kvstore.dtypes import DTYPES
+from kvstore.core.dtypes import DTYPES
+from kvstore.core.errors import ConfigError
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.spec import KVSpec
 from kvstore.engine.base_store import BaseStore
 from kvstore.engine.core import Core, choose_service, make_identity
 from kvstore.engine.device_hints import DeviceHints
@@ -17,10 +21,6 @@ from kvstore.engine.lease import Lease
 from kvstore.engine.pool import BlockPool, Claim, Kind
 from kvstore.engine.pool_cache import PoolCache
 from kvstore.engine.save import Save
-from kvstore.errors import ConfigError
-from kvstore.keys import Span
-from kvstore.mode import Mode
-from kvstore.spec import KVSpec
 from kvstore_workers.interrupts import uninterrupted
 
 POOL_LAYOUT = "kv,token,head,dim"

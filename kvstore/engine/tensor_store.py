@@ -4,6 +4,10 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from kvstore.config import CacheConfig
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.spec import KVSpec
+from kvstore.core.text import check_timeout
 from kvstore.engine.base_store import BaseStore
 from kvstore.engine.core import Core, choose_service, make_identity
 from kvstore.engine.groups import make_groups
@@ -11,10 +15,6 @@ from kvstore.engine.host_prefetch import Hit, HostPrefetch
 from kvstore.engine.job import Job
 from kvstore.engine.load import Load
 from kvstore.engine.save import Save
-from kvstore.keys import Span
-from kvstore.mode import Mode
-from kvstore.spec import KVSpec
-from kvstore.text import check_timeout
 from kvstore_kernels.pages import Layer
 
 

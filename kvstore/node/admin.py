@@ -5,16 +5,16 @@ import logging
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from typing import Any
 
-from kvstore.errors import ConflictError, LimitError, NotFoundError, UnavailableError
-from kvstore.index import Block, Table
-from kvstore.keys import Span
-from kvstore.mode import Mode
-from kvstore.namespace import Namespace
-from kvstore.node import redis_admin
+from kvstore.core.errors import ConflictError, LimitError, NotFoundError, UnavailableError
+from kvstore.core.index import Block, Table
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
 from kvstore.node.hints import Hint
 from kvstore.node.node import Node
 from kvstore.node.status import describe_pin
 from kvstore.node.targets import Target, find_namespace, remote_namespaces
+from kvstore.tiers.redis import admin as redis_admin
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvstore.errors import ConflictError, NotFoundError, UnavailableError
-from kvstore.keys import Span
-from kvstore.mode import Mode
-from kvstore.namespace import Namespace
+from kvstore.core.errors import ConflictError, NotFoundError, UnavailableError
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
+from kvstore.core.prompt import Prompt
+from kvstore.core.reason import Reason
+from kvstore.core.text import suggest
 from kvstore.node.agreement import Agreement
-from kvstore.prompt import Prompt
-from kvstore.text import suggest
-from kvstore_workers.reason import Reason
 
 MAX_ADAPTERS = 4096
 _MAX_ADAPTER_TEXT = 8192

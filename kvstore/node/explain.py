@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from kvstore.keys import Recipe, Span
-from kvstore.mode import Mode
-from kvstore.namespace import Namespace
+from kvstore.core.keys import Recipe, Span
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
+from kvstore.core.prompt import Prompt
+from kvstore.core.reach import EVERY_BLOCK, longest_hit
 from kvstore.node.node import Node
 from kvstore.node.targets import Target, hash_prompt, remote_namespaces, resolve, with_revision
-from kvstore.prompt import Prompt
-from kvstore.reach import EVERY_BLOCK, longest_hit
 
 _MAX_NEIGHBOURS = 64
 # These follow from other fields, so they are named only when nothing else differs.

@@ -8,19 +8,19 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from kvstore.errors import ConflictError, LimitError, NotFoundError
-from kvstore.index import Block
-from kvstore.keys import Span
-from kvstore.mode import Mode
+from kvstore.core.errors import ConflictError, LimitError, NotFoundError
+from kvstore.core.index import Block
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.prompt import Prompt
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
+from kvstore.core.turns import Callers, Place, Seats
 from kvstore.node.engines import Progress, RankControl
 from kvstore.node.joint_fetch import JointFetch
 from kvstore.node.node import Node
 from kvstore.node.targets import Target
-from kvstore.prompt import Prompt
-from kvstore.results import PrefetchResult
-from kvstore_workers.reason import Reason
 from kvstore_workers.tasks import Tasks
-from kvstore_workers.turns import Callers, Place, Seats
 
 # How long a rank gets, past the deadline or a cancel, to say how far it got.
 _RANK_GRACE = 0.05

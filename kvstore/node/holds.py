@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvstore.errors import LimitError
-from kvstore.index import Block
-from kvstore.node.host import HostTier
-from kvstore.node.stats import Stats
-from kvstore.text import format_size
+from kvstore.core.errors import LimitError
+from kvstore.core.index import Block
+from kvstore.core.stats import Stats
+from kvstore.core.text import format_size
+from kvstore.tiers.host.tier import HostTier
 
 
 @dataclass

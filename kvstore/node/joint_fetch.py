@@ -4,17 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from kvstore.index import Block
-from kvstore.keys import Span
-from kvstore.mode import Mode
-from kvstore.namespace import Namespace
+from kvstore.core.index import Block
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
+from kvstore.core.reach import EVERY_BLOCK, longest_hit
+from kvstore.core.reason import Reason
+from kvstore.core.turns import Callers, Party, Place
 from kvstore.node.node import Node
-from kvstore.node.remote import RemoteTier
 from kvstore.node.survey import Survey
-from kvstore.reach import EVERY_BLOCK, longest_hit
+from kvstore.tiers.redis.tier import RemoteTier
 from kvstore_workers.prefetch import Fetch, Team
-from kvstore_workers.reason import Reason
-from kvstore_workers.turns import Callers, Party, Place
 
 
 class JointFetch:

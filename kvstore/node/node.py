@@ -8,23 +8,23 @@ from contextlib import contextmanager
 from weakref import WeakSet
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
-from kvstore.errors import AccessError, ConfigError, LimitError
-from kvstore.keys import Span
-from kvstore.memory import check_budget
-from kvstore.mode import Mode
-from kvstore.namespace import Namespace
+from kvstore.core.errors import AccessError, ConfigError, LimitError
+from kvstore.core.keys import Span
+from kvstore.core.memory import check_budget
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
+from kvstore.core.reason import Reason
+from kvstore.core.stats import Stats
+from kvstore.core.text import format_size
+from kvstore.core.turns import Callers, Party, Place
 from kvstore.node.engines import Engines
 from kvstore.node.holds import Holds
-from kvstore.node.host import HostTier
 from kvstore.node.recorder import Recorder
-from kvstore.node.remote import RemoteTier
 from kvstore.node.reservation import MAX_KEYS, Reservation, batch_blocks
-from kvstore.node.stats import Stats
 from kvstore.node.survey import Survey
-from kvstore.text import format_size
+from kvstore.tiers.host.tier import HostTier
+from kvstore.tiers.redis.tier import RemoteTier
 from kvstore_workers.prefetch import Fetch, Prefetcher
-from kvstore_workers.reason import Reason
-from kvstore_workers.turns import Callers, Party, Place
 from kvstore_workers.write_back import WriteBack
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kvstore.errors import ConfigError
-from kvstore.namespace import Namespace
+from kvstore.core.errors import ConfigError
+from kvstore.core.namespace import Namespace
 
 log = logging.getLogger(__name__)
 

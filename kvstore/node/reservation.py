@@ -1,9 +1,9 @@
 """A write to the host tier: reserve, fill, commit."""
 
-from kvstore.index import Block
-from kvstore.keys import Span
-from kvstore.namespace import Namespace
-from kvstore.node.host import HostTier
+from kvstore.core.index import Block
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
+from kvstore.tiers.host.tier import HostTier
 from kvstore_workers.backlog import Receipt
 from kvstore_workers.write_back import WriteBack
 

@@ -5,19 +5,19 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from kvstore.errors import ConflictError, LimitError
-from kvstore.index import Block
-from kvstore.keys import Span
-from kvstore.namespace import Namespace
+from kvstore.core.errors import ConflictError, LimitError
+from kvstore.core.index import Block
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
+from kvstore.core.reach import EVERY_BLOCK
+from kvstore.core.reason import Reason
+from kvstore.core.stats import TIER_COUNTS, TIER_GAUGES
+from kvstore.core.text import check_name
 from kvstore.node.agreement import Verdict
 from kvstore.node.engines import MAX_ADAPTERS, Engine, Rank, RankControl
 from kvstore.node.joint_fetch import JointFetch
 from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
-from kvstore.node.stats import TIER_COUNTS, TIER_GAUGES
-from kvstore.reach import EVERY_BLOCK
-from kvstore.text import check_name
-from kvstore_workers.reason import Reason
 
 log = logging.getLogger(__name__)
 

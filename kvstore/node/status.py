@@ -4,12 +4,12 @@ import asyncio
 import time
 from typing import Any
 
+from kvstore.core.reason import Reason
+from kvstore.core.stats import DROP_CAUSES, TIER_COUNTS, TIER_GAUGES
+from kvstore.core.version import __version__
 from kvstore.node.engines import Engine
 from kvstore.node.holds import Hold
 from kvstore.node.node import Node
-from kvstore.node.stats import DROP_CAUSES, TIER_COUNTS, TIER_GAUGES
-from kvstore.version import __version__
-from kvstore_workers.reason import Reason
 
 
 def snapshot(node: Node) -> dict[str, Any]:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import filterfalse
 
-from kvstore.keys import Span
-from kvstore.namespace import Namespace
-from kvstore.node.host import HostTier
-from kvstore.node.remote import RemoteTier
-from kvstore.reach import longest_hit
-from kvstore_workers.turns import Place
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
+from kvstore.core.reach import longest_hit
+from kvstore.core.turns import Place
+from kvstore.tiers.host.tier import HostTier
+from kvstore.tiers.redis.tier import RemoteTier
 
 
 class Survey:

@@ -4,13 +4,13 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from kvstore.errors import ConflictError, NotFoundError
-from kvstore.keys import Recipe, Span, block_keys
-from kvstore.namespace import Namespace
+from kvstore.core.errors import ConflictError, NotFoundError
+from kvstore.core.keys import Recipe, Span, block_keys
+from kvstore.core.namespace import Namespace
+from kvstore.core.prompt import Prompt
 from kvstore.node.engines import Engine
 from kvstore.node.node import Node
-from kvstore.node.redis_admin import list_described
-from kvstore.prompt import Prompt
+from kvstore.tiers.redis.admin import list_described
 
 # Longer prompts are hashed on a thread, so that other callers are not held up.
 _INLINE_TOKENS = 16384

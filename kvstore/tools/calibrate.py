@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from kvstore.dtypes import DTYPES
+from kvstore.core.dtypes import DTYPES
+from kvstore.engine.scales import Scales
 from kvstore.integrations.transformers.forward import feed, with_cache
 from kvstore.integrations.transformers.identity import model_name
-from kvstore.scales import Scales
 from kvstore_kernels.quantize import LEAST_SCALE, LIMITS, dequantize, quantize, row_scales
 
 # Takes a layer's number and its new `[K or V, batch, head, token, dim]`. Returns what is cached.

@@ -9,11 +9,11 @@ from importlib.resources import files
 from multiprocessing.connection import Connection
 from typing import Any
 
+from kvstore.client.sync_client import Client
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
+from kvstore.core.errors import KVStoreError
+from kvstore.core.memory import memory_limit
 from kvstore.engine.private_service import PrivateService
-from kvstore.errors import KVStoreError
-from kvstore.memory import memory_limit
-from kvstore.rpc.client import Client
 from kvstore.tools.local_redis import connect, redis_or_own
 
 _OWN_QUESTION = (

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from kvstore.config import CacheConfig
-from kvstore.errors import UnavailableError
-from kvstore.node.redis_topology import Topology
-from kvstore.node.redis_url import RedisUrl
+from kvstore.core.errors import UnavailableError
+from kvstore.tiers.redis.topology import Topology
+from kvstore.tiers.redis.url import RedisUrl
 
 
 def find_redis() -> str | None:

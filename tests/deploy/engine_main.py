@@ -5,11 +5,11 @@ import mmap
 import sys
 import threading
 
-from kvstore.address import Address
+from kvstore.client.link import Identity
 from kvstore.config import CacheConfig
+from kvstore.core.address import Address
+from kvstore.core.namespace import Namespace
 from kvstore.engine.attachment import Attachment
-from kvstore.namespace import Namespace
-from kvstore.rpc.link import Identity
 
 transfer = json.loads(sys.argv[sys.argv.index("--kv-transfer-config") + 1])
 settings = transfer["kv_connector_extra_config"]

@@ -20,9 +20,9 @@ from deploy.chart import (
     pod_templates,
     render,
 )
-from kvstore.memory import SERVICE_OVERHEAD
-from kvstore.text import parse_size
-from kvstore.version import __version__
+from kvstore.core.memory import SERVICE_OVERHEAD
+from kvstore.core.text import parse_size
+from kvstore.core.version import __version__
 from support.servers import ROOT
 
 

@@ -10,8 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.chart import ROUTED
 from deploy.kubelet import Program, get
-from kvstore.mode import Mode
-from kvstore.rpc.admin_client import AdminClient
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.mode import Mode
 from kvstore.tools.local_redis import free_port
 from support.servers import ROOT
 

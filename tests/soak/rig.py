@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from kvstore.errors import UnavailableError
+from kvstore.core.errors import UnavailableError
 from soak import usage
 from soak.content import LARGE, SMALL
 from soak.plan import PATIENCE, RESUME_SECONDS

@@ -1,7 +1,7 @@
 """The `kvstore` command with the checksum off, to show that the suite can fail."""
 
 from kvstore.cli import main
-from kvstore.node import value
+from kvstore.tiers.redis import value
 
 value.check_header = lambda *_: b"any writer"
 main()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import redis
 
-from kvstore.rpc.admin_client import AdminClient
+from kvstore.client.admin_client import AdminClient
 from kvstore.tools.local_redis import find_redis, free_port, start_redis
 
 KVSTORE = [sys.executable, "-m", "kvstore"]

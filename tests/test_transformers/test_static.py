@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kvstore
+from kvstore.engine.scales import Scales
 from kvstore.integrations.transformers import CachedModel, StaticKVCache
-from kvstore.scales import Scales
 from kvstore_kernels.mover import Mover
 from support.models import (
     GREEDY,

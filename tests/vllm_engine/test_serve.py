@@ -87,7 +87,7 @@ def test_a_fresh_engine_on_another_service_computes_only_the_tail(node, document
         expected, cached = first.complete(document, 16)
         assert cached == 0
         processes = psutil.Process(first.process.pid).children(recursive=True)
-        (private,) = [each for each in processes if "kvstore.rpc.private_main" in each.cmdline()]
+        (private,) = [each for each in processes if "kvstore.server.private_main" in each.cmdline()]
         wait_until(lambda: len(node.redis.client.keys("*:0")) >= len(document) // PAGE)
 
     def ended():

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvstore.index import Block
-    from kvstore.namespace import Namespace
-    from kvstore.node.host import HostTier
+    from kvstore.core.index import Block
+    from kvstore.core.namespace import Namespace
+    from kvstore.tiers.host.tier import HostTier
 
 
 class Receipt:

@@ -9,18 +9,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from kvstore_workers.reason import Reason
+from kvstore.core.reason import Reason
+from kvstore.core.turns import Place, Seats, Turns
 from kvstore_workers.tasks import Tasks
-from kvstore_workers.turns import Place, Seats, Turns
 
 if TYPE_CHECKING:
-    from kvstore.index import Block
-    from kvstore.keys import Span
-    from kvstore.namespace import Namespace
-    from kvstore.node.host import HostTier
-    from kvstore.node.remote import RemoteTier
-    from kvstore.node.stats import Stats
-    from kvstore.node.wire import Interrupt
+    from kvstore.core.index import Block
+    from kvstore.core.keys import Span
+    from kvstore.core.namespace import Namespace
+    from kvstore.core.stats import Stats
+    from kvstore.tiers.host.tier import HostTier
+    from kvstore.tiers.redis.resp import Interrupt
+    from kvstore.tiers.redis.tier import RemoteTier
 
 # An urgent fetch waits for one batch. Smaller ones cost more in handing over than in reading.
 BATCH_BYTES = 32 << 20

@@ -13,12 +13,12 @@ from kvstore_workers.backlog import Backlog, Delay, Receipt
 from kvstore_workers.tasks import Tasks
 
 if TYPE_CHECKING:
-    from kvstore.index import Block
-    from kvstore.keys import Span
-    from kvstore.namespace import Namespace
-    from kvstore.node.host import HostTier
-    from kvstore.node.remote import RemoteTier
-    from kvstore.node.stats import Stats
+    from kvstore.core.index import Block
+    from kvstore.core.keys import Span
+    from kvstore.core.namespace import Namespace
+    from kvstore.core.stats import Stats
+    from kvstore.tiers.host.tier import HostTier
+    from kvstore.tiers.redis.tier import RemoteTier
 
 BATCH_BYTES = 16 << 20
 _BATCH_BLOCKS = 4096

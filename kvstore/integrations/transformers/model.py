@@ -10,10 +10,12 @@ from typing import Any, Self
 import torch
 
 from kvstore.config import CacheConfig
+from kvstore.core.errors import CapacityError, ConfigError
+from kvstore.core.keys import RequestKeys
+from kvstore.core.results import PrefetchResult
 from kvstore.engine.job import Job
 from kvstore.engine.store import Store
 from kvstore.engine.tensor_store import TensorStore
-from kvstore.errors import CapacityError, ConfigError
 from kvstore.integrations.transformers import adapters, identity
 from kvstore.integrations.transformers.call import Call
 from kvstore.integrations.transformers.finish import Finish
@@ -30,8 +32,6 @@ from kvstore.integrations.transformers.staged import Staged
 from kvstore.integrations.transformers.states import States
 from kvstore.integrations.transformers.static import StaticKVCache, set_length
 from kvstore.integrations.transformers.static_layer import check_rows
-from kvstore.keys import RequestKeys
-from kvstore.results import PrefetchResult
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig, private_host_memory
+from kvstore.core.errors import ConfigError
 from kvstore.engine.store import Store
-from kvstore.errors import ConfigError
 from kvstore.integrations.transformers.identity import hash_model
 from kvstore.integrations.transformers.parts import KV, Samples, describe
 from kvstore.integrations.transformers.pooled import Pooled

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
+from kvstore.core.spec import KVSpec
 from kvstore.integrations.transformers.forward import feed
 from kvstore.integrations.transformers.identity import model_name
 from kvstore.integrations.transformers.static_layer import StaticKVLayer
-from kvstore.spec import KVSpec
 
 # By exact type, since a subclass may hold more: whether it has (KV, recurrent state).
 _KINDS: dict[type, tuple[bool, bool]] = {

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from kvstore.config import CacheConfig
+from kvstore.core.errors import UnavailableError
+from kvstore.core.spec import KVSpec, LayerGroup
 from kvstore.engine.host_prefetch import Hit
 from kvstore.engine.store import POOL_LAYOUT
 from kvstore.engine.tensor_store import Saving, TensorStore
-from kvstore.errors import UnavailableError
 from kvstore.integrations.transformers.parts import KV, Part, Samples, State
-from kvstore.spec import KVSpec, LayerGroup
 
 _STAGED_TOKENS = 512
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from kvstore.core.keys import RequestKeys
 from kvstore.integrations.transformers.staged import Staged
-from kvstore.keys import RequestKeys
 
 
 class States:

@@ -7,12 +7,12 @@ import torch
 from transformers.cache_utils import Cache, DummyLayer
 
 from kvstore.config import CacheConfig
-from kvstore.dtypes import CODES, DTYPES, cache_dtype_name
+from kvstore.core.dtypes import CODES, DTYPES, cache_dtype_name
+from kvstore.core.errors import ConfigError
 from kvstore.engine.offload import Offload
-from kvstore.errors import ConfigError
+from kvstore.engine.scales import Scales
 from kvstore.integrations.transformers.parts import KV, describe, find_parts
 from kvstore.integrations.transformers.static_layer import StaticKVLayer, allocate
-from kvstore.scales import Scales
 
 _DTYPES = ("auto", "float32", "float16", "bfloat16", *CODES)
 

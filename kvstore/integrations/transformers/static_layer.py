@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
-from kvstore.errors import CapacityError
+from kvstore.core.errors import CapacityError
 from kvstore_kernels.quantize import LIMITS, dequantize, quantize, row_scales
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from kvstore.fingerprint import weights_revision
+from kvstore.core.fingerprint import weights_revision
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from kvstore.core.errors import ConfigError
+from kvstore.core.fingerprint import weights_revision
+from kvstore.core.spec import KVSpec, LayerGroup
 from kvstore.engine.groups import describe_gpu
-from kvstore.errors import ConfigError
-from kvstore.fingerprint import weights_revision
 from kvstore.integrations.vllm.settings import RELEASE, Settings
 from kvstore.integrations.vllm.shapes import Shape, refusal
-from kvstore.spec import KVSpec, LayerGroup
 
 _NOT_ABOUT_KV = ("_name_or_path", "transformers_version", "_commit_hash")
 

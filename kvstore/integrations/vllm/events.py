@@ -10,12 +10,12 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
+from kvstore.client.link import Link
+from kvstore.core.keys import Span
+from kvstore.core.reach import Reach
 from kvstore.engine.attachment import Attachment
 from kvstore.integrations.vllm.shapes import Shape
 from kvstore.integrations.vllm.shards import Shards
-from kvstore.keys import Span
-from kvstore.reach import Reach
-from kvstore.rpc.link import Link
 
 # The groups have the same keys, so a block is known by its group's number and then its key.
 _LABEL_BYTES = 2

@@ -10,13 +10,13 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvstore.client.link import HostLease, Link
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.reason import Reason
 from kvstore.engine.attachment import Attachment
 from kvstore.integrations.vllm.pace import LEAST_WAIT, Pace
 from kvstore.integrations.vllm.shards import Shards
-from kvstore.keys import Span
-from kvstore.mode import Mode
-from kvstore.rpc.link import HostLease, Link
-from kvstore_workers.reason import Reason
 
 # A fetch may run this long while its request waits in the queue anyway.
 _QUEUE_SECONDS = 30.0

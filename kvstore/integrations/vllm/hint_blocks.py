@@ -12,10 +12,10 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
+from kvstore.core.prompt import Prompt
 from kvstore.engine.hint_share import HintShare
 from kvstore.integrations.vllm.pins import Pin, Pins
 from kvstore.integrations.vllm.shards import Shards
-from kvstore.prompt import Prompt
 
 
 @dataclass(eq=False)

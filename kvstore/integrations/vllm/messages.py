@@ -8,8 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvstore.keys import Span
-from kvstore.namespace import Namespace
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
 
 
 @dataclass

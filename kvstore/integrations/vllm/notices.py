@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from kvstore.client.link import Link, Listener, Order
 from kvstore.engine.device_hints import DeviceHints
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
-from kvstore.rpc.link import Link, Listener, Order
 
 
 @dataclass

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from kvstore.address import Address
+from kvstore.client.link import Identity
+from kvstore.core.address import Address
+from kvstore.core.errors import ConfigError
+from kvstore.core.keys import Span
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.device_hints import DeviceHints
-from kvstore.errors import ConfigError
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
@@ -28,8 +30,6 @@ from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
 from kvstore.integrations.vllm.shapes import Shape, why_uncacheable
 from kvstore.integrations.vllm.shards import Shards
-from kvstore.keys import Span
-from kvstore.rpc.link import Identity
 from kvstore_workers.timers import Timers
 
 log = logging.getLogger(__name__)

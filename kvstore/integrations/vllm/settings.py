@@ -9,9 +9,9 @@ import vllm
 from pydantic import AfterValidator
 
 from kvstore.config import CacheConfig, Label, Size
-from kvstore.errors import ConfigError
-from kvstore.keys import DEFAULT_SEED
-from kvstore.text import check_name
+from kvstore.core.errors import ConfigError
+from kvstore.core.keys import DEFAULT_SEED
+from kvstore.core.text import check_name
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm import envs
 
-from kvstore.errors import ConfigError
+from kvstore.core.errors import ConfigError
 
 # Up to 0.33 a layer's spec says how its blocks are managed, and later its group's manager does.
 # Subclasses are not served: they are there to change what a block holds.

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from kvstore.client.link import HostLease, Shard
+from kvstore.core.namespace import Namespace
 from kvstore.integrations.vllm.messages import Handshake, namespace_of
-from kvstore.namespace import Namespace
-from kvstore.rpc.link import HostLease, Shard
 
 
 class Shards:

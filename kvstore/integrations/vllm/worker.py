@@ -8,8 +8,11 @@ from typing import Any
 
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
-from kvstore.address import Address
 from kvstore.config import private_host_memory
+from kvstore.core.address import Address
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
+from kvstore.core.spec import KVSpec
 from kvstore.engine.core import Core, make_identity
 from kvstore.engine.groups import Group, make_groups
 from kvstore.engine.load import Load
@@ -20,9 +23,6 @@ from kvstore.integrations.vllm.describe import describe_kv, describe_layout, pag
 from kvstore.integrations.vllm.messages import Handshake, LoadOrder, Receipts, Step, namespace_of
 from kvstore.integrations.vllm.settings import RANDOM_SEED, Settings, engine_name
 from kvstore.integrations.vllm.shapes import Shape, refusal
-from kvstore.mode import Mode
-from kvstore.namespace import Namespace
-from kvstore.spec import KVSpec
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from kvstore.node.redis_server import Server
-from kvstore.node.redis_topology import Topology
-from kvstore.node.wire import bulk, command
+from kvstore.tiers.redis.resp import bulk, command
+from kvstore.tiers.redis.server import Server
+from kvstore.tiers.redis.topology import Topology
 
 
 class BareSockets:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from kvstore.client.admin_client import AdminClient
 from kvstore.config import CacheConfig
+from kvstore.core.errors import KVStoreError
+from kvstore.core.spec import KVSpec
 from kvstore.engine.tensor_store import TensorStore
-from kvstore.errors import KVStoreError
-from kvstore.node.value import KeySpace, value_names
-from kvstore.rpc.admin_client import AdminClient
-from kvstore.spec import KVSpec
+from kvstore.tiers.redis.value import KeySpace, value_names
 from kvstore.tools.bench.rounds import Comparison, timed
 from kvstore.tools.local_redis import connect
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvstore.client.admin_client import AdminClient
 from kvstore.config import CacheConfig
+from kvstore.core.errors import KVStoreError
+from kvstore.core.spec import KVSpec
 from kvstore.engine.lease import Lease
 from kvstore.engine.store import Store
-from kvstore.errors import KVStoreError
-from kvstore.rpc.admin_client import AdminClient
-from kvstore.spec import KVSpec
 
 # Llama-3.1-8B with one of its 8 KV heads, as under TP=8.
 ONE_HEAD_BYTES = 256 << 10

@@ -8,7 +8,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from kvstore.text import format_size
+from kvstore.core.text import format_size
 from kvstore.tools.plan.replay import NAMES
 
 

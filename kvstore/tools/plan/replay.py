@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
-from kvstore.index import Index, Table
-from kvstore.policy.choice import POLICIES
+from kvstore.core.index import Index, Table
+from kvstore.core.policy.choice import POLICIES
 
 Chain = Sequence[bytes]
 

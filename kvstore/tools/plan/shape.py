@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvstore.dtypes import DTYPES, dtype_name
+from kvstore.core.dtypes import DTYPES, dtype_name
 
 
 def from_shape(layers: int, kv_heads: int, head_dim: int, dtype: str | None) -> int:

@@ -1,0 +1,1 @@
+"""The gRPC clients, and the engine's end of the session."""

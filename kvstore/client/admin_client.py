@@ -1,0 +1,64 @@
+"""The admin calls as plain data, for the CLI."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from kvstore.client import calls
+from kvstore.client.sync_client import Client
+from kvstore.core.mode import Mode
+from kvstore.v1 import admin_pb2 as pb
+from kvstore.v1 import admin_pb2_grpc, cache_pb2
+from kvstore.wire.convert import MODE_TO_WIRE, TIER_TO_WIRE, to_plain
+
+Reply = dict[str, Any]
+
+_ASKS_REDIS = 30.0
+_SCANS_REDIS = 86400.0
+
+
+class AdminClient(Client):
+    @cached_property
+    def _admin(self) -> Any:
+        return admin_pb2_grpc.AdminServiceStub(self._channel)
+
+    def namespaces(self) -> Reply:
+        request = pb.ListNamespacesRequest()
+        return to_plain(self._call(self._admin.ListNamespaces, request, _ASKS_REDIS))
+
+    def pin(self, lifetime: float, timeout: float, **chain: Any) -> Reply:
+        fields = calls.chain_fields(**chain) | calls.timeout_field(timeout)
+        request = pb.PinRequest(**fields, lifetime_seconds=lifetime)
+        return to_plain(self._call(self._admin.Pin, request, request.timeout_seconds))
+
+    def unpin(self, pin_id: str) -> None:
+        self._call(self._admin.Unpin, pb.UnpinRequest(id=pin_id))
+
+    def clear(self, namespace_id: str | None, tiers: Iterable[str]) -> Reply:
+        scope: Any = (
+            {"all_namespaces": True} if namespace_id is None else {"namespace_id": namespace_id}
+        )
+        request = pb.ClearRequest(**scope, tiers=[TIER_TO_WIRE[tier] for tier in tiers])
+        return to_plain(self._call(self._admin.Clear, request, _SCANS_REDIS))
+
+    def set_mode(self, mode: Mode) -> Reply:
+        return to_plain(self._call(self._admin.SetMode, pb.SetModeRequest(mode=MODE_TO_WIRE[mode])))
+
+    def verify(self, namespace_id: str | None, drop: bool) -> Iterator[Reply]:
+        request = pb.VerifyRequest(namespace_id=namespace_id, drop=drop)
+        return map(to_plain, self._stream(self._admin.Verify, request, _SCANS_REDIS))
+
+    def explain(self, **chain: Any) -> Reply:
+        request = pb.ExplainRequest(**calls.chain_fields(**chain))
+        return to_plain(self._call(self._admin.Explain, request, _ASKS_REDIS))
+
+    def idle_call(self, keys: Sequence[bytes]) -> Callable[[], object]:
+        """For the benchmark: a call as large as a lookup of these keys, which does nothing."""
+        request = cache_pb2.LookupRequest(prompt={"keys": list(keys)})
+        release = self._channel.unary_unary(
+            "/kvstore.v1.CacheService/Release", cache_pb2.LookupRequest.SerializeToString
+        )
+        return partial(self._call, release, request)
+
+    def diagnose(self) -> Reply:
+        return to_plain(self._call(self._admin.Diagnose, pb.DiagnoseRequest(), _ASKS_REDIS))

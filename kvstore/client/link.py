@@ -1,0 +1,383 @@
+"""An engine's session with one boot of the service, in plain values."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvstore.client.channel import Channel
+from kvstore.core.errors import LimitError
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
+from kvstore.core.prompt import Prompt
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
+from kvstore.core.version import __version__
+from kvstore.v1 import session_pb2 as pb
+from kvstore.v1 import types_pb2
+from kvstore.wire import framing
+from kvstore.wire.convert import MODE_FROM_WIRE, REASON_TO_WIRE, prompt_from_wire, reason_from_wire
+
+
+@dataclass(frozen=True)
+class Identity:
+    """One rank of an engine. With no rank or namespaces, a scheduler that acts for the ranks."""
+
+    engine: str
+    num_ranks: int
+    rank: int | None = None
+    namespaces: tuple[Namespace, ...] = ()
+    has_device_pool: bool = False
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Whose blocks a request is about."""
+
+    rank: int
+    namespace_id: str
+
+
+@dataclass(frozen=True)
+class Order:
+    """A router's hint, which the service passes on to whoever owns the device's blocks."""
+
+    id: str
+    span: Span
+    # Filled in only for a scheduler.
+    prompt: Prompt
+    # In time.monotonic().
+    deadline: float
+    priority: int
+    pin_seconds: float
+
+
+class Listener:
+    """Hears what the service says unasked, on the link's thread. By default it does nothing."""
+
+    def on_attach(self) -> None:
+        """A service has accepted us. It knows nothing that an earlier one was told."""
+
+    def on_close(self) -> None:
+        pass
+
+    def on_order(self, link: "Link", order: Order) -> None:
+        pass
+
+    def on_end_order(self, order_id: str, release: bool) -> None:
+        pass
+
+    def on_clear(self) -> None:
+        pass
+
+    def on_evicted(self, keys: list[bytes]) -> None:
+        """Blocks that were tracked have left host memory. Each key follows its label."""
+
+
+class HostLease:
+    """A growing prefix that is pinned in the arena, even past the service's death."""
+
+    def __init__(self, link: "Link", on_change: Callable[[], None]) -> None:
+        self._channel = link._channel
+        self._id = self._channel.new_id()
+        self._on_change: Callable[[], None] | None = on_change
+        self.boot_id = link.boot_id
+        self.arena = link.arena
+        # For each shard: the position of the first block that is needed, and where those lie.
+        self._firsts: list[int] = []
+        self._offsets: list[list[int]] = []
+        self.num_blocks = 0
+        self.from_remote = 0
+        # Whether the service was asked for only the start of the chain.
+        self._cut_short = False
+        # Set last, so a reader that sees it also sees every offset.
+        self.reason: Reason | None = None
+
+    def offsets(self, shard: int, start: int, stop: int) -> list[int]:
+        """Where a shard's blocks from `start` to `stop` are, as far as they are ready."""
+        if not self.num_blocks:
+            return []
+        first = self._firsts[shard]
+        assert start >= first, "the block lies before the window"
+        return self._offsets[shard][start - first : max(stop - first, 0)]
+
+    def stop(self) -> None:
+        if not self.reason:
+            self._channel.send(self._id, stop=pb.Stop())
+
+    def release_before(self, position: int) -> None:
+        self._channel.send(self._id, drop=pb.Drop(before=position))
+
+    def release(self) -> None:
+        if self._on_change:
+            self._on_change = self.arena = None
+            self._channel.forget(self._id)
+            self._channel.send(self._id, drop=pb.Drop())
+
+    def _on_reply(self, reply: pb.Fetched | Exception) -> bool:
+        if isinstance(reply, Exception):
+            self.reason = Reason.CAPACITY if isinstance(reply, LimitError) else Reason.MISS
+        else:
+            if not self._offsets:
+                self._firsts = [each.first for each in reply.places]
+                self._offsets = [[] for _ in reply.places]
+            for offsets, places in zip(self._offsets, reply.places, strict=True):
+                offsets += places.offsets
+            self.num_blocks, self.from_remote = reply.num_blocks, reply.from_remote
+            reason = reason_from_wire(reply.reason)
+            at_limit = self._cut_short and reason is Reason.COMPLETE
+            self.reason = Reason.CAPACITY if at_limit else reason
+        if on_change := self._on_change:
+            on_change()
+        return not self.reason
+
+
+@dataclass(frozen=True)
+class Room:
+    """Slots to fill for some of a span's first `num_keys` blocks. Commit or abort it."""
+
+    id: int
+    num_keys: int
+    positions: list[int]
+    offsets: list[int]
+
+
+class RoomRequest:
+    """Call `wait` or `cancel`."""
+
+    def __init__(self, link: "Link", room_id: int, wait: Callable[[float], Any]) -> None:
+        self.link, self._id, self._wait = link, room_id, wait
+
+    def wait(self) -> Room:
+        try:
+            # The service may itself wait up to a second for Redis to take earlier blocks.
+            reply = self._wait(self.link._timeout + 1)
+        except BaseException:
+            self.cancel()
+            raise
+        return Room(self._id, reply.num_keys, list(reply.positions), list(reply.offsets))
+
+    def cancel(self) -> None:
+        self.link._channel.forget(self._id)
+        self.link._channel.send(self._id, drop=pb.Drop())
+
+
+class Link:
+    """`open_arena` gets the arena's descriptor and size, and its result becomes `arena`."""
+
+    def __init__(
+        self,
+        path: str,
+        identity: Identity,
+        timeout: float,
+        open_arena: Callable[[int, int, str], Any],
+        listener: Listener,
+    ) -> None:
+        self._channel = channel = Channel(path, timeout)
+        self._listener, self._timeout = listener, timeout
+        welcome = channel.welcome
+        self.boot_id: str = welcome.boot_id
+        self.arena_bytes: int = welcome.arena_bytes
+        self.mode, self.require_salt = Mode.ON, False
+        self.ranks_replaced = 0
+        self._max_keys: int | None = None
+        try:
+            framing.check_protocol(
+                welcome.oldest_protocol, welcome.protocol, welcome.version, "the service"
+            )
+            self.arena = open_arena(channel.arena_descriptor, self.arena_bytes, self.boot_id)
+            channel.listen(self._on_notice, self._on_close)
+            self._apply(channel.call(channel.new_id(), timeout, attach=self._attach(identity)))
+        except BaseException:
+            channel.close()
+            raise
+        finally:
+            channel.close_arena_descriptor()
+        listener.on_attach()
+
+    @property
+    def closed(self) -> bool:
+        return self._channel.closed
+
+    @property
+    def usable(self) -> bool:
+        return self._channel.usable
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def become(self, identity: Identity) -> None:
+        """Move to another namespace, for all requests from here on."""
+        self._channel.request(self._channel.new_id(), self._apply, attach=self._attach(identity))
+
+    def start_find(self, span: Span, timeout: float) -> Callable[[float], int]:
+        """The service answers within `timeout`. The result waits for that, so many seconds."""
+        find = pb.Find(span=_span(self._within_limit(span)), timeout_seconds=timeout)
+        wait = self._channel.start_call(self._channel.new_id(), find=find)
+        return lambda seconds: int(wait(seconds).num_blocks)
+
+    def fetch(
+        self,
+        lease: HostLease,
+        shards: Sequence[Shard],
+        span: Span,
+        timeout: float,
+        priority: int,
+        streaming: bool = False,
+        hint: bool = False,
+        hinted: bool = False,
+    ) -> None:
+        asked = self._within_limit(span)
+        lease._cut_short = asked is not span
+        fetch = pb.Fetch(
+            span=_span(asked),
+            shards=map(_shard, shards),
+            timeout_seconds=timeout,
+            priority=priority,
+            streaming=streaming,
+            hint=hint,
+            hinted=hinted,
+        )
+        self._channel.request(lease._id, lease._on_reply, fetch=fetch)
+
+    def ask_for_room(self, shard: Shard, span: Span, follows: Room | None = None) -> RoomRequest:
+        """It `follows` a room that is still being filled. It then gets only what is free now."""
+        span = span.cut(0, self._max_keys)  # The room says how far it goes.
+        reserve = pb.Reserve(
+            span=_span(span), shard=_shard(shard), follows=follows.id if follows else 0
+        )
+        room_id = self._channel.new_id()
+        return RoomRequest(self, room_id, self._channel.start_call(room_id, reserve=reserve))
+
+    def commit(self, room: Room, on_written: Callable[[int], None]) -> None:
+        """`on_written` is told how many of the room's blocks were dropped on the way down."""
+
+        def on_reply(reply: pb.Written | Exception) -> None:
+            on_written(room.num_keys if isinstance(reply, Exception) else reply.dropped_blocks)
+
+        self._channel.request(room.id, on_reply, commit=pb.Commit())
+
+    def abort(self, room: Room) -> None:
+        self._channel.send(room.id, drop=pb.Drop())
+
+    def vote(
+        self,
+        topic: bytes,
+        num_blocks: int,
+        reason: Reason,
+        deadline: float,
+        on_agreed: Callable[[int, Reason], None],
+    ) -> None:
+        def on_reply(reply: pb.Agreed | Exception) -> None:
+            if isinstance(reply, Exception):
+                on_agreed(0, Reason.MISS)
+            else:
+                on_agreed(reply.num_blocks, reason_from_wire(reply.reason) or Reason.MISS)
+
+        vote = pb.Vote(
+            topic=topic, num_blocks=num_blocks, reason=REASON_TO_WIRE[reason], deadline=deadline
+        )
+        self._channel.request(self._channel.new_id(), on_reply, vote=vote)
+
+    def track(
+        self,
+        shards: Sequence[Shard],
+        span: Span,
+        label: bytes,
+        on_tracked: Callable[[list[int]], None],
+    ) -> None:
+        """`on_tracked` gets the positions of the blocks that every shard has in host memory."""
+
+        def on_reply(reply: pb.Tracked | Exception) -> None:
+            on_tracked([] if isinstance(reply, Exception) else list(reply.positions))
+
+        track = pb.Track(keys=span.keys, shards=map(_shard, shards), label=label)
+        self._channel.request(self._channel.new_id(), on_reply, track=track)
+
+    def report_order(self, order_id: str, state: PrefetchResult) -> None:
+        progress = pb.OrderProgress(
+            order_id=order_id,
+            num_blocks=state.num_blocks,
+            from_device=state.from_device,
+            from_remote=state.from_remote,
+            reason=REASON_TO_WIRE[state.reason],
+            declined=state.detail,
+        )
+        self._channel.send(0, order_progress=progress)
+
+    def heartbeat(
+        self,
+        collect: Callable[
+            [], tuple[Mapping[str, int], Mapping[str, int], Iterable[tuple[str, str, str]]]
+        ],
+    ) -> None:
+        """`collect` gives gauges, counts and adapters. It is not called if we await an answer."""
+
+        def make() -> pb.Heartbeat:
+            gauges, counts, adapters = collect()
+            loras = [types_pb2.Lora(name=n, path=p, revision=r) for n, p, r in adapters]
+            return pb.Heartbeat(gauges=gauges, counts=counts, adapters=loras)
+
+        self._channel.ping(self._apply, make)
+
+    def _attach(self, identity: Identity) -> pb.Attach:
+        return pb.Attach(
+            protocol=min(framing.PROTOCOL, self._channel.welcome.protocol),
+            version=__version__,
+            engine=identity.engine,
+            rank=identity.rank,
+            num_ranks=identity.num_ranks,
+            namespaces=[
+                types_pb2.Namespace(fields=dict(each.fields)) for each in identity.namespaces
+            ],
+            has_device_pool=identity.has_device_pool,
+        )
+
+    def _apply(self, settings: pb.Settings | Exception) -> None:
+        if not isinstance(settings, Exception):
+            self.mode = MODE_FROM_WIRE.get(settings.mode, Mode.OFF)
+            self.require_salt = settings.require_salt
+            self._max_keys = settings.max_request_keys or None
+
+    def _within_limit(self, span: Span) -> Span:
+        """The service would refuse a longer one, and a shorter hit is better than none."""
+        if self._max_keys is None or len(span) <= self._max_keys:
+            return span
+        self._channel.warn_of_limit(
+            f"a request has {len(span)} blocks, and max_request_keys is {self._max_keys}"
+        )
+        return span.cut(0, self._max_keys)
+
+    def _on_close(self) -> None:
+        # The old arena now lives only as long as the leases on it.
+        self.arena = None
+        self._listener.on_close()
+
+    def _on_notice(self, kind: str, body: Any) -> None:
+        if kind == "settings":
+            self._apply(body)
+        elif kind == "rank_replaced":
+            self.ranks_replaced += 1
+        elif kind == "evicted":
+            self._listener.on_evicted(list(body.keys))
+        elif kind == "order":
+            span = Span(list(body.keys), None, body.salted)
+            prompt, deadline = (
+                prompt_from_wire(body.prompt),
+                time.monotonic() + body.timeout_seconds,
+            )
+            order = Order(body.order_id, span, prompt, deadline, body.priority, body.pin_seconds)
+            self._listener.on_order(self, order)
+        elif kind == "end_order":
+            self._listener.on_end_order(body.order_id, body.release)
+        elif kind == "clear_pool":
+            self._listener.on_clear()
+
+
+def _span(span: Span) -> pb.Span:
+    return pb.Span(keys=span.keys, parent=span.parent, salted=span.salted)
+
+
+def _shard(shard: Shard) -> pb.Shard:
+    return pb.Shard(rank=shard.rank, namespace_id=shard.namespace_id)

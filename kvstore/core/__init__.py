@@ -1,0 +1,1 @@
+"""Keys, namespaces, results, the index and the interfaces. It imports no other folder."""

@@ -1,0 +1,69 @@
+"""What calls return."""
+
+from dataclasses import dataclass
+
+from kvstore.core.reason import Reason
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookupResult:
+    """How many leading blocks are held. Nothing is pinned, so it may change."""
+
+    num_blocks: int
+    total_blocks: int
+    block_size: int
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_blocks * self.block_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefetchResult:
+    """`num_blocks` leading blocks are ready in `tier`. `reason` is None until the end.
+
+    If a router's prefetch to the device ended in the host tier, `detail` says why.
+    """
+
+    num_blocks: int = 0
+    total_blocks: int
+    block_size: int
+    tier: str = "host"
+    reason: Reason | None = None
+    from_device: int = 0
+    from_host: int = 0
+    from_remote: int = 0
+    detail: str = ""
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_blocks * self.block_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlushResult:
+    """In blocks: those `dropped` since the last flush, and those still `pending`."""
+
+    dropped: int
+    pending: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PutResult:
+    """Blocks received, and those of them that did not reach the lowest tier."""
+
+    num_blocks: int
+    dropped: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    name: str
+    model: str
+    num_ranks: int
+    attached_ranks: int
+    has_device_pool: bool
+    block_size: int
+    hash_algo: str
+    hash_seed: str
+    namespace_ids: list[str]

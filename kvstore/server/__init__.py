@@ -1,0 +1,1 @@
+"""The service's sockets and routes. It assembles a node from its tiers."""

@@ -1,0 +1,80 @@
+"""AdminService: what operators call."""
+
+import asyncio
+from typing import Any
+
+from kvstore.core.mode import Mode
+from kvstore.node import admin
+from kvstore.node.explain import explain
+from kvstore.node.node import Node
+from kvstore.server import doctor
+from kvstore.server.routes import read_chain, read_target, read_timeout
+from kvstore.v1 import admin_pb2 as pb
+from kvstore.wire.convert import (
+    MODE_FROM_WIRE,
+    MODE_TO_WIRE,
+    REASON_TO_WIRE,
+    TIER_FROM_WIRE,
+    prompt_from_wire,
+)
+
+
+class AdminRoutes:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def ListNamespaces(self, request: Any, _: Any) -> pb.ListNamespacesResponse:
+        return pb.ListNamespacesResponse(namespaces=await admin.list_namespaces(self._node))
+
+    async def Pin(self, request: pb.PinRequest, _: Any) -> pb.PinResponse:
+        timeout = read_timeout(request, self._node.config.prefetch_timeout)
+        target, span = await read_chain(self._node, request)
+        # Shielded, so that a caller who hangs up leaves no fetch without its release.
+        pinned = await asyncio.shield(
+            admin.pin(self._node, target, span, request.lifetime_seconds, timeout)
+        )
+        return pb.PinResponse(**pinned | {"reason": REASON_TO_WIRE[pinned["reason"]]})
+
+    async def Unpin(self, request: pb.UnpinRequest, _: Any) -> pb.UnpinResponse:
+        admin.unpin(self._node, request.id)
+        return pb.UnpinResponse()
+
+    async def Clear(self, request: pb.ClearRequest, _: Any) -> pb.ClearResponse:
+        if not (request.namespace_id or request.all_namespaces):
+            raise ValueError("name a namespace to clear, or set all_namespaces")
+        if not request.tiers or not set(request.tiers) <= TIER_FROM_WIRE.keys():
+            raise ValueError("name the tiers to clear: device, host or remote")
+        tiers = [TIER_FROM_WIRE[tier] for tier in request.tiers]
+        return pb.ClearResponse(
+            **await admin.clear(self._node, request.namespace_id or None, tiers)
+        )
+
+    async def SetMode(self, request: pb.SetModeRequest, _: Any) -> pb.SetModeResponse:
+        if request.mode not in MODE_FROM_WIRE:
+            raise ValueError("the mode must be on, read-only or off")
+        previous = MODE_TO_WIRE[self._node.mode]
+        self._node.set_mode(MODE_FROM_WIRE[request.mode])
+        return pb.SetModeResponse(previous=previous, mode=request.mode)
+
+    async def Verify(self, request: pb.VerifyRequest, context: Any) -> None:
+        async for totals in admin.verify(self._node, request.namespace_id or None, request.drop):
+            await context.write(pb.VerifyResponse(**totals))
+
+    async def Explain(self, request: pb.ExplainRequest, _: Any) -> pb.ExplainResponse:
+        target = await read_target(self._node, request)
+        prompt = prompt_from_wire(request.prompt)
+        return pb.ExplainResponse(**await explain(self._node, target, prompt))
+
+    async def Diagnose(self, request: pb.DiagnoseRequest, _: Any) -> pb.DiagnoseResponse:
+        node = self._node
+        checks = await asyncio.to_thread(doctor.diagnose, node.config)
+        advice = "" if node.mode is Mode.ON else "Run `kvstore mode on` when the incident is over."
+        checks.append(doctor.result("mode", node.mode.value, advice))
+        for engine in node.engines.by_name.values():
+            if not engine.is_whole:
+                finding = f"{engine.name} has {len(engine.ranks)} of {engine.num_ranks} ranks"
+                checks.append(doctor.result("engine", finding, "Attach every rank here."))
+        if node.remote and node.remote.problem:
+            advice = "See Redis's own log. Until then, blocks stay in host memory."
+            checks.append(doctor.result("redis traffic", node.remote.problem, advice, "error"))
+        return pb.DiagnoseResponse(checks=checks)

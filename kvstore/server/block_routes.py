@@ -1,0 +1,161 @@
+"""BlockService: blocks' bytes, for clients that cannot map the arena."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import grpc
+
+from kvstore.core.errors import ConflictError, UnavailableError
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
+from kvstore.core.turns import Callers, Place
+from kvstore.node.node import Node
+from kvstore.node.reservation import MAX_KEYS
+from kvstore.server.routes import read_chain, read_timeout
+from kvstore.v1 import blocks_pb2 as pb
+from kvstore_workers.backlog import Receipt
+from kvstore_workers.prefetch import Fetch
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 1 << 20
+# A client that stops reading or sending loses its call.
+_IDLE_SECONDS = 30.0
+# One that takes longer than this over a block loses the pins on the blocks after it.
+_STALL_SECONDS = 1.0
+
+
+class BlockRoutes:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def Put(self, _: Any, context: Any) -> pb.PutResponse:
+        request = await _in_time(context.read())
+        if request is grpc.aio.EOF:
+            raise ValueError("a Put needs at least one message")
+        namespace, span = await self._read_one_chain(request)
+        span = namespace.reach.chain(span)
+        size, received, dropped = namespace.block_bytes, 0, 0
+        if request.block_bytes not in (0, size):
+            raise ValueError(
+                f"this namespace's blocks have {size} bytes, not {request.block_bytes}"
+            )
+        writes: list[Receipt] = []
+        # Gathered outside the arena, so that a slow sender holds none of it.
+        data = bytearray()
+        while request is not grpc.aio.EOF:
+            data += request.data
+            if received * size + len(data) > len(span) * size:
+                raise ValueError(f"the data is more than the prompt's {len(span)} blocks")
+            while len(data) >= size:
+                whole = span.cut(received, received + min(len(data) // size, MAX_KEYS))
+                stored = 0 if dropped else await self._store(namespace, whole, data, writes)
+                dropped += 0 if stored else len(whole)
+                received += stored or len(whole)
+                del data[: (stored or len(whole)) * size]
+            request = await _in_time(context.read())
+        if data:
+            raise ValueError(
+                f"the data ends {len(data)} bytes into a block of {size}. The {received} whole"
+                " blocks before that were taken"
+            )
+        if writes:
+            # Redis may be far behind, and the caller needs its answer before its deadline.
+            patience = 0.75 * (context.time_remaining() or _IDLE_SECONDS)
+            await asyncio.wait([receipt.done for receipt in writes], timeout=patience)
+        dropped += sum(receipt.dropped + receipt.pending for receipt in writes)
+        return pb.PutResponse(num_blocks=received, dropped_blocks=dropped)
+
+    async def Get(self, request: pb.GetRequest, context: Any) -> None:
+        node = self._node
+        deadline = time.monotonic() + read_timeout(request, node.config.prefetch_timeout)
+        namespace, span = await self._read_one_chain(request)
+        place, chain = Place(party=Callers.GETS), namespace.reach.chain(span)
+        if not (node.prefetcher.has_seat_for(place) or node.host_has([namespace], span)):
+            node.check_seat(place)
+        node.announce([namespace], span)
+        # A prefix is a success, so the stream ends in time for the caller to get it whole.
+        changed, margin = asyncio.Event(), min((context.time_remaining() or 0) / 4, 1)
+
+        def fetch_from(start: int) -> Fetch:
+            fetch = Fetch(namespace, chain.cut(start), place, lambda _: changed.set(), True)
+            node.fetch(fetch, deadline - time.monotonic())
+            return fetch
+
+        fetch, index = fetch_from(0), 0
+        try:
+            while fetch.released < len(fetch.blocks) or not fetch.reason:
+                if fetch.released == len(fetch.blocks):
+                    changed.clear()
+                    await changed.wait()
+                    continue
+                if margin and context.time_remaining() < margin:
+                    break
+                kept_pins = await self._send_next_block(context, fetch, index)
+                index += 1
+                if not kept_pins and index < len(chain):
+                    fetch = fetch_from(index)
+        finally:
+            node.release(fetch)
+
+    async def _send_next_block(self, context: Any, fetch: Fetch, index: int) -> bool:
+        """False if the reader stalled, and the whole fetch was released meanwhile."""
+        node, position, stalled = self._node, fetch.released, asyncio.Event()
+
+        def on_stall() -> None:
+            stalled.set()
+            node.release(fetch)
+
+        block = fetch.blocks[position]
+        data = node.host.view(block, fetch.namespace)
+        node.host.index.pin([block])
+        timer = asyncio.get_running_loop().call_later(_STALL_SECONDS, on_stall)
+        try:
+            for start in range(0, len(data), _PIECE_BYTES):
+                end = start + _PIECE_BYTES
+                piece = pb.GetResponse(
+                    index=index, data=bytes(data[start:end]), end_of_block=end >= len(data)
+                )
+                await _in_time(context.write(piece))
+        finally:
+            timer.cancel()
+            node.host.release([block])
+        node.stats.host["read_bytes"] += len(data)
+        node.prefetcher.release(fetch, before=position + 1)
+        return not stalled.is_set()
+
+    async def _read_one_chain(self, request: Any) -> tuple[Namespace, Span]:
+        target, span = await read_chain(self._node, request)
+        if len(target.namespaces) > 1:
+            ids = ", ".join(namespace.id for namespace in target.namespaces)
+            raise ConflictError(f"this engine's ranks or layer groups differ: name one of {ids}")
+        return target.namespaces[0], span
+
+    async def _store(
+        self,
+        namespace: Namespace,
+        span: Span,
+        data: bytearray,
+        writes: list[Receipt],
+    ) -> int:
+        """Store one batch from the start of `data`, and return how many blocks that was."""
+        reservation = await self._node.reserve(namespace, span)
+        if reservation is None:
+            return 0
+        size = namespace.block_bytes
+        with memoryview(data) as source:
+            for position, slot in reservation.slots.items():
+                target = self._node.host.view(slot, namespace)
+                target[:] = source[position * size : (position + 1) * size]
+        writes.append(reservation.commit())
+        return reservation.num_keys
+
+
+async def _in_time(step: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(_IDLE_SECONDS):
+            return await step
+    except TimeoutError:
+        raise UnavailableError(f"the stream was idle for {_IDLE_SECONDS:g} s") from None

@@ -1,0 +1,98 @@
+"""Prometheus metrics. Labels come from fixed sets, never from what callers send."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvstore.config import settings_of
+from kvstore.core.address import Address
+from kvstore.core.errors import UnavailableError
+from kvstore.core.mode import Mode
+from kvstore.core.stats import TIER_COUNTS, TIERS
+from kvstore.node.node import Node
+from kvstore.node.status import snapshot
+from kvstore.server.http_server import serve_http
+
+T = TypeVar("T")
+
+# Under the timeout of the chart's probes, so that they get the reason.
+_LOOP_PATIENCE = 4
+_TIER_HELP = {
+    "queried_blocks": "Blocks that prefetches asked a tier for.",
+    "hit_blocks": "Blocks that a tier supplied.",
+    "read_bytes": "Bytes read from a tier.",
+    "written_bytes": "Bytes written to a tier.",
+    "evicted_blocks": "Blocks that a tier evicted to make room.",
+    "capacity_bytes": "A tier's size.",
+    "used_bytes": "Bytes that a tier's blocks take.",
+    "pinned_bytes": "Bytes that a tier cannot evict now.",
+    "blocks": "Blocks that a tier holds.",
+}
+
+
+def serve_metrics(node: Node, address: Address, problem: Callable[[], str]) -> None:
+    """Serves /healthz too. `problem` is asked on this event loop, so a blocked one fails it."""
+    loop, registry = asyncio.get_running_loop(), CollectorRegistry()
+    registry.register(_NodeCollector(node, loop))
+    registry.register(node.stats.latency)
+    serve_http(address, registry, lambda: _ask(loop, problem))
+
+
+def _ask(loop: asyncio.AbstractEventLoop, question: Callable[[], T]) -> T:
+    answer: Future[T] = Future()
+    try:
+        loop.call_soon_threadsafe(lambda: answer.set_result(question()))
+        return answer.result(_LOOP_PATIENCE)
+    except (TimeoutError, RuntimeError):  # A closed loop raises the second.
+        raise UnavailableError("the event loop does not answer") from None
+
+
+class _NodeCollector(Collector):
+    def __init__(self, node: Node, loop: asyncio.AbstractEventLoop) -> None:
+        self._node = node
+        self._loop = loop
+
+    def collect(self) -> Iterator[Metric]:
+        status = _ask(self._loop, lambda: snapshot(self._node))
+        redis, prefetches, writes = status["redis"], status["prefetches"], status["writes"]
+        for name, text in _TIER_HELP.items():
+            values = {tier: status[tier][name] for tier in TIERS if name in status[tier]}
+            yield _family(name, text, values, "tier", counter=name in TIER_COUNTS)
+        yield _family("prefetches", "Finished prefetches.", prefetches["outcomes"], "reason", True)
+        yield _family("dropped_blocks", "Saves lost.", writes["dropped_blocks"], "cause", True)
+        modes = {mode.value: float(status["mode"] is mode) for mode in Mode}
+        yield _family("mode", "1 for the present mode.", modes, "mode", counter=False)
+        for name, text, count in (
+            ("wasted_prefetches", "Hints that no engine used.", prefetches["wasted"]),
+            ("checksum_failures", "Corrupt blocks found in Redis.", redis["checksum_failures"]),
+            ("redis_errors", "Failed calls to Redis.", redis["errors"]),
+        ):
+            yield CounterMetricFamily(f"kvstore_{name}", text, count)
+        gauges = [
+            ("running_prefetches", "Prefetches running or waiting.", prefetches["running"]),
+            ("write_queue_bytes", "Bytes waiting for Redis.", writes["queued_bytes"]),
+            ("engines", "Attached engines.", len(status["engines"])),
+        ]
+        if redis["url"]:
+            gauges.append(("redis_up", "1 if Redis answers.", redis["healthy"]))
+            gauges.append(("redis_round_trip_seconds", "The last.", redis["round_trip_seconds"]))
+        for name, text, level in gauges:
+            yield GaugeMetricFamily(f"kvstore_{name}", text, level)
+        labels = self._node.config.metrics_info() | {"host_memory": str(self._node.host.size)}
+        settings = {name: labels[name] for name in settings_of("service", "both")}
+        yield InfoMetricFamily(
+            "kvstore_config", "Settings.", settings | {"version": status["version"]}
+        )
+
+
+def _family(name: str, text: str, values: dict[str, float], label: str, counter: bool) -> Metric:
+    kind = CounterMetricFamily if counter else GaugeMetricFamily
+    family = kind(f"kvstore_{name}", text, labels=[label])
+    for value_of_label, value in values.items():
+        family.add_metric([value_of_label], value)
+    return family

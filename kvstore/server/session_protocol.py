@@ -1,0 +1,274 @@
+"""The service's end of an engine session."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, cast
+
+from google.protobuf.message import DecodeError
+
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
+from kvstore.core.prompt import Prompt
+from kvstore.core.reason import Reason
+from kvstore.core.version import __version__
+from kvstore.node.engines import Progress
+from kvstore.node.joint_fetch import JointFetch
+from kvstore.node.node import Node
+from kvstore.node.reservation import Reservation
+from kvstore.node.session import Session
+from kvstore.v1 import session_pb2 as pb
+from kvstore.wire import framing
+from kvstore.wire.convert import (
+    EXPECTED_ERRORS,
+    MODE_TO_WIRE,
+    REASON_TO_WIRE,
+    kind_of,
+    prompt_to_wire,
+    reason_from_wire,
+)
+
+log = logging.getLogger(__name__)
+
+# An engine that has left this much unread is paused, and gets no more orders.
+_MAX_UNREAD_BYTES = 16 << 20
+
+
+class SessionProtocol(asyncio.Protocol):
+    """We never hang up while the service runs: the engine may still be using its slots."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._session = Session(node, self)
+        self._frames: framing.Frames | None = framing.Frames()
+        self._orders: dict[str, Callable[[Progress], None]] = {}
+        self._pending: set[asyncio.Future[Any]] = set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        welcome = pb.Welcome(
+            oldest_protocol=framing.OLDEST_PROTOCOL,
+            protocol=framing.PROTOCOL,
+            version=__version__,
+            boot_id=self._node.boot_id,
+            arena_bytes=self._node.host.size,
+        )
+        try:
+            with transport.get_extra_info("socket").dup() as sock:
+                data = framing.frame(pb.ServiceMessage(welcome=welcome))
+                socket.send_fds(sock, [data], [self._node.host.descriptor])
+        except OSError:
+            transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._session.close()
+        while self._orders:
+            self._orders.popitem()[1](Progress(reason=Reason.MISS))
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for payload in self._frames.feed(data) if self._frames else ():
+                self._handle(pb.EngineMessage.FromString(payload))
+        except (ConnectionError, DecodeError):
+            log.error("an engine sent a malformed message, and is ignored until it disconnects")
+            self._frames = None
+
+    # What the node tells a rank.
+
+    def order(
+        self,
+        order_id: str,
+        span: Span,
+        prompt: Prompt | None,
+        timeout: float,
+        priority: int,
+        on_progress: Callable[[Progress], None],
+    ) -> None:
+        if self._transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
+            on_progress(Progress(reason=Reason.TIMEOUT))
+            return
+        self._orders[order_id] = on_progress
+        order = pb.Order(
+            order_id=order_id,
+            keys=span.keys,
+            salted=span.salted,
+            timeout_seconds=timeout,
+            priority=priority,
+            pin_seconds=self._node.config.hint_ttl,
+            prompt=prompt_to_wire(prompt) if prompt else None,
+        )
+        self._send(0, order=order)
+
+    def end_order(self, order_id: str, release: bool) -> None:
+        if self._transport.get_write_buffer_size() <= 2 * _MAX_UNREAD_BYTES:
+            self._send(0, end_order=pb.EndOrder(order_id=order_id, release=release))
+
+    def clear_pool(self) -> None:
+        self._send(0, clear_pool=pb.ClearPool())
+
+    def rank_replaced(self) -> None:
+        self._send(0, rank_replaced=pb.RankReplaced())
+
+    def evicted(self, keys: list[bytes]) -> None:
+        self._send(0, evicted=pb.Evicted(keys=keys))
+
+    def announce(self, mode: Mode, request_id: int = 0) -> None:
+        settings = pb.Settings(
+            mode=MODE_TO_WIRE[mode],
+            require_salt=self._node.config.require_salt,
+            max_request_keys=self._node.config.max_request_keys,
+        )
+        self._send(request_id, settings=settings)
+
+    # What the engine asks.
+
+    def _handle(self, message: pb.EngineMessage) -> None:
+        kind = message.WhichOneof("body")
+        try:
+            if kind is None:
+                raise ValueError(f"kvstore {__version__} does not know this request")
+            getattr(self, f"_on_{kind}")(message.id, getattr(message, kind))
+        except Exception as error:
+            self._refuse(message.id, error)
+
+    def _on_attach(self, request_id: int, attach: pb.Attach) -> None:
+        framing.check_protocol(attach.protocol, attach.protocol, attach.version, "the engine")
+        self._session.attach(
+            attach.engine,
+            attach.rank if attach.HasField("rank") else None,
+            attach.num_ranks,
+            [Namespace(each.fields) for each in attach.namespaces],
+            attach.has_device_pool,
+        )
+        self.announce(self._node.mode, request_id)
+
+    def _on_find(self, request_id: int, find: pb.Find) -> None:
+        def reply(counts: tuple[int, int]) -> None:
+            self._send(request_id, found=pb.Found(num_blocks=counts[0], host_blocks=counts[1]))
+
+        found = self._session.find(_span(find.span), find.timeout_seconds)
+        self._when_done(request_id, asyncio.ensure_future(found), reply)
+
+    def _on_fetch(self, request_id: int, request: pb.Fetch) -> None:
+        told = 0
+
+        def reply(fetch: JointFetch) -> None:
+            nonlocal told
+            if request.hint and not fetch.reason:
+                return
+            fetched = pb.Fetched(
+                num_blocks=fetch.num_blocks,
+                from_remote=fetch.from_remote,
+                reason=REASON_TO_WIRE[fetch.reason],
+            )
+            if not request.hint:
+                for first, chain in zip(fetch.firsts, fetch.chains(told), strict=True):
+                    fetched.places.add(first=first, offsets=[block.slot for block in chain])
+            told = fetch.num_blocks
+            self._send(request_id, fetched=fetched)
+
+        namespaces, span = self._namespaces(request.shards), _span(request.span)
+        fetch = JointFetch(
+            self._node,
+            namespaces,
+            span,
+            request.priority,
+            reply,
+            request.streaming,
+            self._session.engine_name,
+        )
+        self._session.fetch(request_id, fetch, request.timeout_seconds, request.hint)
+        if not request.hinted:
+            self._session.announce(namespaces, span)
+
+    def _on_stop(self, request_id: int, _: pb.Stop) -> None:
+        self._session.stop(request_id)
+
+    def _on_drop(self, request_id: int, drop: pb.Drop) -> None:
+        self._session.drop(request_id, drop.before if drop.HasField("before") else None)
+
+    def _on_reserve(self, request_id: int, request: pb.Reserve) -> None:
+        def reply(reservation: Reservation | None) -> None:
+            reserved = pb.Reserved()
+            if reservation:
+                reserved.num_keys = reservation.num_keys
+                reserved.positions.extend(reservation.slots)
+                reserved.offsets.extend(slot.slot for slot in reservation.slots.values())
+            self._send(request_id, reserved=reserved)
+
+        namespace = self._session.namespace_of(request.shard.rank, request.shard.namespace_id)
+        reserved = self._session.reserve(
+            request_id, namespace, _span(request.span), request.follows
+        )
+        self._when_done(request_id, reserved, reply)
+
+    def _on_commit(self, request_id: int, _: pb.Commit) -> None:
+        def reply(dropped: int) -> None:
+            self._send(request_id, written=pb.Written(dropped_blocks=dropped))
+
+        self._when_done(request_id, self._session.commit(request_id), reply)
+
+    def _on_vote(self, request_id: int, vote: pb.Vote) -> None:
+        def reply(num_blocks: int, reason: Reason) -> None:
+            agreed = pb.Agreed(num_blocks=num_blocks, reason=REASON_TO_WIRE[reason])
+            self._send(request_id, agreed=agreed)
+
+        hit = vote.num_blocks, reason_from_wire(vote.reason) or Reason.MISS
+        self._session.vote(vote.topic, hit, vote.deadline, reply)
+
+    def _on_order_progress(self, _: int, report: pb.OrderProgress) -> None:
+        reason = reason_from_wire(report.reason)
+        find = self._orders.pop if reason else self._orders.get
+        if on_progress := find(report.order_id, None):
+            counts = report.num_blocks, report.from_device, report.from_remote
+            on_progress(Progress(*counts, reason, report.declined))
+
+    def _on_track(self, request_id: int, track: pb.Track) -> None:
+        positions = self._session.track(self._namespaces(track.shards), track.keys, track.label)
+        self._send(request_id, tracked=pb.Tracked(positions=positions))
+
+    def _on_heartbeat(self, request_id: int, beat: pb.Heartbeat) -> None:
+        adapters = [(lora.name, lora.path, lora.revision) for lora in beat.adapters]
+        self._session.report(beat.gauges, beat.counts, adapters)
+        self.announce(self._node.mode, request_id)
+
+    def _namespaces(self, shards: Iterable[pb.Shard]) -> list[Namespace]:
+        return [self._session.namespace_of(each.rank, each.namespace_id) for each in shards]
+
+    def _when_done(
+        self, request_id: int, future: "asyncio.Future[Any]", reply: Callable[[Any], None]
+    ) -> None:
+        self._pending.add(future)
+        future.add_done_callback(partial(self._answer, request_id, reply))
+
+    def _answer(
+        self, request_id: int, reply: Callable[[Any], None], future: "asyncio.Future[Any]"
+    ) -> None:
+        self._pending.discard(future)
+        try:
+            reply(future.result())
+        except asyncio.CancelledError:
+            pass  # The service is stopping.
+        except Exception as error:
+            self._refuse(request_id, error)
+
+    def _refuse(self, request_id: int, error: Exception) -> None:
+        expected = isinstance(error, EXPECTED_ERRORS)
+        if not expected:
+            log.error("an engine's request failed", exc_info=error)
+        kind = kind_of(error).__name__ if expected else ""
+        self._send(request_id, refusal=pb.Refusal(kind=kind, message=str(error)))
+
+    def _send(self, request_id: int, **body: Any) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(framing.frame(pb.ServiceMessage(id=request_id, **body)))
+
+
+def _span(span: pb.Span) -> Span:
+    keys = span.keys[:]
+    if len(set(map(len, keys))) > 1:
+        raise ValueError("the keys of one chain are all as long")
+    return Span(keys, span.parent or None, span.salted)

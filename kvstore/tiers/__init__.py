@@ -1,0 +1,1 @@
+"""Where the service keeps blocks. Each tier below host memory is a `LowerTier`."""

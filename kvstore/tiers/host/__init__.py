@@ -1,0 +1,1 @@
+"""Host memory: the arena that engines map."""

@@ -1,0 +1,177 @@
+"""The host tier: blocks in the arena, within its exact size."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from kvstore.core.arena import create_arena, map_arena
+from kvstore.core.index import Block, Index, Table
+from kvstore.core.namespace import Namespace
+from kvstore.core.policy.choice import POLICIES
+from kvstore.core.stats import Stats
+from kvstore.tiers.host.extents import Extents
+
+# Eviction follows the policy for this many times the room needed, before a run of
+# neighbours goes instead.
+_PATIENCE = 4
+# The search for such a run holds up the event loop, so it gives up after this many blocks.
+_MAX_SEARCHED = 1 << 16
+
+
+class _Places:
+    """Blocks by offset, in rows of one size, at a tenth of the memory of a dict."""
+
+    _ROW = 256
+
+    def __init__(self) -> None:
+        self._rows: defaultdict[int, dict[int, list[Block | None]]] = defaultdict(dict)
+
+    def set(self, offset: int, size: int, block: Block | None) -> None:
+        rows, (row, column) = self._rows[size], divmod(offset // size, self._ROW)
+        if row not in rows:
+            rows[row] = [None] * self._ROW
+        rows[row][column] = block
+
+    def starting_at(self, offset: int) -> Block | None:
+        for size, rows in self._rows.items():
+            row, column = divmod(offset // size, self._ROW)
+            if row in rows and (block := rows[row][column]) and block.slot == offset:
+                return block
+        return None
+
+
+class HostTier:
+    def __init__(self, size: int, stats: Stats, policy: str = "default") -> None:
+        self.size = size
+        self.descriptor = create_arena(size)
+        self._memory = memoryview(map_arena(self.descriptor, size))
+        self._stats = stats
+        self._extents = Extents(size)
+        self._places = _Places()
+        self.index = Index(POLICIES[policy](), self._free)
+        self.tables: dict[Namespace, Table] = {}
+        self.namespaces: dict[str, Namespace] = {}
+        # The bytes of all their descriptions.
+        self.described_bytes = 0
+        # What saves have reserved and not yet committed.
+        self.reserved_bytes = 0
+        # Once set, no slot is handed out again, so engines can finish their loads after we exit.
+        self.sealed = False
+        # Each is told of every block that is freed.
+        self.watchers: set[Callable[[Block], None]] = set()
+        self.on_release: Callable[[], None] = lambda: None
+        # Lets go of some pins that may give way, and says whether there were any.
+        self.yield_pins: Callable[[], bool] = lambda: False
+        # How many such pins each block has.
+        self.count_yielding_pins: Callable[[], Mapping[Block, int]] = dict
+
+    @property
+    def used_bytes(self) -> int:
+        return self.size - self._extents.free_bytes
+
+    def table(self, namespace: Namespace) -> Table:
+        table = self.tables.get(namespace)
+        if table is None:
+            table = self.tables[namespace] = Table()
+            self.namespaces[namespace.id] = namespace
+            self.described_bytes += len(namespace.description)
+        return table
+
+    def forget(self, namespace: Namespace) -> None:
+        """It must have no blocks."""
+        del self.tables[namespace], self.namespaces[namespace.id]
+        self.described_bytes -= len(namespace.description)
+
+    def reserve(self, namespace: Namespace, spare_ancestors: bool = False) -> Block | None:
+        """A pinned slot that nobody else can see, or None if there is no room."""
+        if self.sealed:
+            return None
+        size, freed = namespace.slot_bytes, 0
+        run: list[Block] = []
+        while (offset := self._extents.take(size)) is None:
+            victim = self._next_of_run(run) if freed >= _PATIENCE * size else None
+            victim = victim or self.index.choose_victim()
+            if victim is None and self.yield_pins():
+                continue
+            victim = victim or self.index.choose_victim(ancestors=not spare_ancestors)
+            if victim is None:
+                return None
+            # Small blocks evicted here and there may never make room, so first see that some can.
+            if victim.size < size and not run and not (run := self._find_run(victim, size)):
+                self.index.reprieve(victim)
+                return None
+            self.index.remove(victim)
+            freed += victim.size
+            self._stats.host["evicted_blocks"] += 1
+        block = self.index.create(offset, size)
+        self._places.set(offset, size, block)
+        return block
+
+    def publish(
+        self, block: Block, namespace: Namespace, key: bytes, parent: bytes | None
+    ) -> Block:
+        """Make a filled slot visible. The caller's pin moves to the block that is returned."""
+        # Behind a window, a block's descendants do not need it.
+        parent = None if namespace.reach.window else parent
+        listed = self.index.publish(block, self.table(namespace), key, parent)
+        if listed is block:
+            self._stats.host["written_bytes"] += namespace.block_bytes
+        else:
+            self.index.pin([listed])
+            self.release([block])
+        return listed
+
+    def release(self, blocks: Sequence[Block], used: bool = False) -> None:
+        """Unpin. With `used`, the blocks are a chain that a request has just used."""
+        if used:
+            self.index.touch(blocks)
+        self.index.unpin(blocks)
+        self.on_release()
+
+    def view(self, block: Block, namespace: Namespace) -> memoryview:
+        return self._memory[block.slot : block.slot + namespace.block_bytes]
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def _find_run(self, near: Block, size: int) -> list[Block]:
+        """Neighbours, last first, whose eviction would leave a hole of `size`, if any would."""
+        run = self._search(near, size, {})
+        if not run and (yielding := self.count_yielding_pins()):
+            run = self._search(near, size, yielding)
+        return run[::-1]
+
+    def _search(self, first: Block, size: int, yielding: Mapping[Block, int]) -> list[Block]:
+        """Once round the arena. Only pins beyond the `yielding` ones keep a block out of a run."""
+        searched = 0
+        for start, stop in ((first.slot, self.size), (0, min(first.slot + size, self.size))):
+            offset, run = start, list[Block]()
+            while offset < stop and searched < _MAX_SEARCHED:
+                if hole_end := self._extents.end_of_hole(offset):
+                    offset = hole_end
+                else:
+                    block = self._places.starting_at(offset)
+                    assert block
+                    offset += block.size
+                    run.append(block)
+                    if block.pins and block.pins > yielding.get(block, 0):
+                        searched += len(run)
+                        start, run = offset, []
+                if offset - start >= size:
+                    return run
+        return []
+
+    def _next_of_run(self, run: list[Block]) -> Block | None:
+        while run:
+            block = run.pop()
+            while block.pins and self.yield_pins():
+                pass
+            if block.table is not None and not block.pins:
+                return block
+        return None
+
+    def _free(self, block: Block) -> None:
+        for tell in self.watchers:
+            tell(block)
+        self._places.set(block.slot, block.size, None)
+        self._extents.give(block.slot, block.size)

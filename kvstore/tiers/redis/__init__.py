@@ -1,0 +1,1 @@
+"""Redis as a lower tier: one server, Sentinel or Cluster."""

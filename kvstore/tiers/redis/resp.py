@@ -1,0 +1,212 @@
+"""RESP2 on a socket that redis-py has connected, with payloads moved in place.
+
+redis-py cannot read a reply into a buffer, and its extra copies halve the rate.
+"""
+
+import socket
+import ssl
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from kvstore.core.errors import UnavailableError
+
+Buffer = bytes | memoryview
+
+_MAX_LINE = 64 << 10
+_MAX_BUFFERS = 1024  # IOV_MAX
+_MAX_VALUE = 512 << 20
+
+
+class ProtocolError(ConnectionError):
+    """The stream is not what we expect. The connection must not be used again."""
+
+
+class ReplyError(Exception):
+    """Redis answered with an error. The stream is still in step."""
+
+
+def command(*words: bytes) -> bytes:
+    return b"*%d\r\n" % len(words) + b"".join(map(bulk, words))
+
+
+def bulk(word: bytes) -> bytes:
+    return b"$%d\r\n%b\r\n" % (len(word), word)
+
+
+class Wire:
+    """No single send or reply takes much longer than `timeout`, however slowly it trickles.
+
+    `on_progress` is called as each begins.
+    """
+
+    def __init__(
+        self, sock: socket.socket, timeout: float, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        self._socket = sock
+        self._timeout = timeout
+        self._on_progress = on_progress
+        self._unread = bytearray()
+        self._tls = isinstance(sock, ssl.SSLSocket)
+        self._whole = 0 if self._tls else socket.MSG_WAITALL
+        if not self._tls:
+            # With the timeout in the kernel, a whole value takes one call and one turn of the GIL.
+            sock.settimeout(None)
+            limit = struct.pack("@ll", *divmod(max(int(timeout * 1e6), 1000), 1_000_000))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+
+    def finish(self) -> None:
+        """Hand the socket back, with every reply read."""
+        if self._unread:
+            raise ProtocolError("Redis sent more than was asked for")
+        self._socket.settimeout(self._timeout)
+
+    def hang_up(self) -> None:
+        """From any thread. The thread that is waiting for a reply gets an error."""
+        with suppress(OSError):
+            # Beneath TLS, whose state belongs to that other thread.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def send(self, buffers: Sequence[Buffer]) -> None:
+        if self._tls:
+            for buffer in buffers:
+                self._on_progress()
+                self._socket.sendall(buffer)
+            return
+        pending = list(buffers)
+        deadline = self._new_deadline()
+        while pending:
+            sent, whole = self._socket.sendmsg(pending[:_MAX_BUFFERS]), 0
+            while whole < len(pending) and sent >= len(pending[whole]):
+                sent -= len(pending[whole])
+                whole += 1
+            del pending[:whole]
+            if sent:
+                pending[0] = memoryview(pending[0])[sent:]
+            if whole:
+                deadline = self._new_deadline()
+            _check(deadline)
+
+    def status(self) -> bytes:
+        """A one-line reply, such as b"+OK" or b":1"."""
+        deadline = self._new_deadline()
+        while (end := self._unread.find(b"\r\n")) < 0:
+            if len(self._unread) > _MAX_LINE:
+                raise ProtocolError("Redis sent a line without end")
+            self._fill(4096, deadline)
+        line = bytes(self._unread[:end])
+        del self._unread[: end + 2]
+        if line.startswith(b"-"):
+            raise ReplyError(line[1:400].decode(errors="replace"))
+        return line
+
+    def flag(self) -> bool:
+        """A reply that is 0 or 1."""
+        if (line := self.status()) not in (b":0", b":1"):
+            raise ProtocolError("Redis sent something other than 0 or 1")
+        return line == b":1"
+
+    def flags(self, count: int) -> tuple[list[bool], dict[int, ReplyError]]:
+        """`count` such replies, and the errors among them by position."""
+        deadline = self._new_deadline()
+        while len(self._unread) < 4 * count and b"-" not in self._unread:
+            self._fill(4 * count - len(self._unread), deadline)
+        replies = bytes(self._unread[: 4 * count])
+        if replies.replace(b"1", b"0") == b":0\r\n" * count:
+            del self._unread[: 4 * count]
+            return [digit == 0x31 for digit in replies[1::4]], {}
+        flags, errors = [False] * count, {}
+        for position in range(count):
+            try:
+                flags[position] = self.flag()
+            except ReplyError as error:
+                errors[position] = error.with_traceback(None)
+        return flags, errors
+
+    def value_length(self) -> int | None:
+        """The start of a GET's reply. None if there is no such key."""
+        line = self.status()
+        if line == b"$-1":
+            return None
+        digits = line[1:]
+        if not (line[:1] == b"$" and digits.isdigit() and len(digits) < 12):
+            raise ProtocolError("Redis sent something other than a value")
+        return int(digits)
+
+    def value_into(self, *targets: memoryview) -> None:
+        """The rest of a GET's reply, which must be as long as the targets together."""
+        deadline = self._new_deadline()
+        for target in targets:
+            self._read_into(target, deadline)
+        while len(self._unread) < 2:
+            self._fill(4096, deadline)
+        if self._unread[:2] != b"\r\n":
+            raise ProtocolError("a value from Redis did not end where it should")
+        del self._unread[:2]
+
+    def skip_value(self, length: int) -> None:
+        if length > _MAX_VALUE:
+            raise ProtocolError(f"Redis announced a value of {length} bytes")
+        scratch = memoryview(bytearray(1 << 16))
+        whole, rest = divmod(length, len(scratch))
+        self.value_into(*[scratch] * whole, scratch[:rest])
+
+    def _new_deadline(self) -> float:
+        self._on_progress()
+        return time.monotonic() + self._timeout
+
+    def _read_into(self, target: memoryview, deadline: float) -> None:
+        done = min(len(self._unread), len(target))
+        target[:done] = self._unread[:done]
+        del self._unread[:done]
+        while done < len(target):
+            _check(deadline)
+            received = self._socket.recv_into(target[done:], 0, self._whole)
+            if not received:
+                raise ConnectionError("Redis closed the connection")
+            done += received
+
+    def _fill(self, size: int, deadline: float) -> None:
+        _check(deadline)
+        data = self._socket.recv(size)
+        if not data:
+            raise ConnectionError("Redis closed the connection")
+        self._unread += data
+
+
+class Interrupt:
+    """Lets one thread cut short what others read. Their servers are not to blame for it."""
+
+    def __init__(self) -> None:
+        self.fired = False
+        self._wires: set[Wire] = set()
+        self._lock = threading.Lock()
+
+    def fire(self) -> None:
+        with self._lock:
+            self.fired = True
+            for wire in self._wires:
+                wire.hang_up()
+
+    @contextmanager
+    def covering(self, wire: Wire) -> Iterator[None]:
+        """Once fired, it ends in UnavailableError, and the wire must not be used again."""
+        with self._lock:
+            self._wires.add(wire)
+            if self.fired:
+                wire.hang_up()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._wires.remove(wire)
+            if self.fired:
+                raise UnavailableError("the read was given up")
+
+
+def _check(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise TimeoutError

@@ -1,0 +1,107 @@
+"""One Redis server: its connections, and the breaker in front of them."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import redis
+
+from kvstore.core.errors import UnavailableError
+from kvstore.tiers.redis.resp import ReplyError, Wire
+from kvstore.tiers.redis.url import Place, RedisUrl
+
+log = logging.getLogger(__name__)
+
+Purpose = Literal["lookup", "read", "write", "admin", "probe"]
+FAILURES = (OSError, redis.RedisError, ReplyError)
+
+
+class Server:
+    """After one failure every call fails at once, until a probe gets through again."""
+
+    def __init__(
+        self,
+        url: RedisUrl,
+        place: Place,
+        on_failure: Callable[[str], None],
+        on_progress: Callable[[], None],
+    ) -> None:
+        self.place = place
+        self.name = f"{place[0]}:{place[1]}" if place[1] else place[0]
+        self.outage = self.write_refusal = ""
+        self.round_trips: deque[float] = deque(maxlen=60)
+        self.retired = False
+        # How many calls of each purpose run at once.
+        self.lanes: dict[Purpose, int]
+        self.lanes = {"lookup": 4, "read": url.width, "write": url.width, "admin": 1, "probe": 1}
+        self._url, self._on_failure, self._on_progress = url, on_failure, on_progress
+        self._pool = url.pool(place)
+        self._in_use, self._lock = 0, threading.Lock()
+        # For commands with small replies.
+        self.client: Any = redis.Redis(connection_pool=self._pool)
+
+    @contextmanager
+    def guard(self, purpose: Purpose) -> Iterator[None]:
+        """Raises UnavailableError for whatever goes wrong with this server."""
+        if purpose != "probe":
+            self.require_up()
+        try:
+            yield
+        except FAILURES as error:
+            problem = self._url.describe(error)
+            self._record(purpose, problem, isinstance(error, ReplyError | redis.ResponseError))
+            raise UnavailableError(f"Redis at {self.name}: {problem}") from None
+        finally:
+            if self.retired:
+                self.close()
+        if purpose == "probe" and self.outage:
+            log.info("Redis at %s is back", self.name)
+            self.outage = ""
+
+    def require_up(self) -> None:
+        if outage := self.outage:
+            raise UnavailableError(f"Redis at {self.name}: {outage}")
+
+    @contextmanager
+    def wire(self) -> Iterator[Wire]:
+        connection: Any = self._pool.get_connection()
+        with self._lock:
+            self._in_use += 1
+        try:
+            wire = Wire(connection._sock, self._url.timeout, self._on_progress)
+            yield wire
+            wire.finish()
+        except BaseException:
+            # A reply that is half read must never be taken for the start of the next.
+            connection.disconnect()
+            raise
+        finally:
+            with self._lock:
+                # Redirects bring other servers' threads here too. Their connections are not kept.
+                if self._in_use > sum(self.lanes.values()):
+                    connection.disconnect()
+                self._in_use -= 1
+                self._pool.release(connection)
+
+    def close(self) -> None:
+        """Connections that are in use close when their calls end."""
+        self.retired = True
+        self._pool.disconnect(inuse_connections=False)
+
+    def _record(self, purpose: Purpose, problem: str, refused: bool) -> None:
+        self._on_failure(problem)
+        if refused and purpose == "write":
+            # Full or read-only: it still serves what it has.
+            if not self.write_refusal:
+                log.warning("Redis at %s refuses writes: %s", self.name, problem)
+            self.write_refusal = f"writes are refused: {problem}"
+        elif not (refused and purpose == "admin"):
+            if not self.outage:
+                log.warning("Redis at %s is down, so it misses: %s", self.name, problem)
+            self.outage = problem
+        if not refused or problem.startswith("READONLY"):
+            # After a failover, a new connection to the same name may reach the new primary.
+            self._pool.disconnect(inuse_connections=False)

@@ -1,0 +1,1 @@
+"""What both ends of gRPC and of the session share."""

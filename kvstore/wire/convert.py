@@ -1,0 +1,135 @@
+"""Between our values and protobuf's."""
+
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from kvstore.core import errors
+from kvstore.core.keys import BlockKeys, Recipe, read_keys
+from kvstore.core.mode import Mode
+from kvstore.core.prompt import Prompt
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
+from kvstore.v1 import cache_pb2, types_pb2
+
+REASON_TO_WIRE: dict[Reason | None, Any] = {None: types_pb2.REASON_UNSPECIFIED} | {
+    reason: types_pb2.Reason.Value(f"REASON_{reason.name}") for reason in Reason
+}
+MODE_TO_WIRE: dict[Mode, Any] = {mode: types_pb2.Mode.Value(f"MODE_{mode.name}") for mode in Mode}
+TIER_TO_WIRE: dict[str, Any] = {
+    "device": types_pb2.TIER_DEVICE,
+    "host": types_pb2.TIER_HOST,
+    "remote": types_pb2.TIER_REMOTE,
+}
+_REASONS = {number: reason for reason, number in REASON_TO_WIRE.items()}
+MODE_FROM_WIRE = {number: mode for mode, number in MODE_TO_WIRE.items()}
+TIER_FROM_WIRE = {number: tier for tier, number in TIER_TO_WIRE.items()}
+
+STATUS_OF_ERROR: dict[type[Exception], grpc.StatusCode] = {
+    errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.AccessError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.ConflictError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.ConfigError: grpc.StatusCode.INVALID_ARGUMENT,
+    ValueError: grpc.StatusCode.INVALID_ARGUMENT,
+}
+EXPECTED_ERRORS = tuple(STATUS_OF_ERROR)
+_ERROR_OF_STATUS = {code: kind for kind, code in STATUS_OF_ERROR.items()} | {
+    grpc.StatusCode.UNAUTHENTICATED: errors.AccessError,
+    grpc.StatusCode.CANCELLED: errors.UnavailableError,
+    grpc.StatusCode.UNIMPLEMENTED: errors.ConflictError,
+}
+
+
+def reason_from_wire(number: int) -> Reason | None:
+    """A reason from a later release still ends the prefetch."""
+    return _REASONS.get(number, Reason.MISS)
+
+
+def kind_of(error: Exception) -> type[Exception]:
+    return next(kind for kind in STATUS_OF_ERROR if isinstance(error, kind))
+
+
+def error_named(name: str, message: str) -> Exception:
+    kinds = {kind.__name__: kind for kind in STATUS_OF_ERROR}
+    return kinds.get(name, errors.KVStoreError)(message)
+
+
+def late_error(address: str) -> Exception:
+    return errors.UnavailableError(f"the service at {address} did not answer in time")
+
+
+def error_from_rpc(error: Any, address: str) -> Exception:
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return late_error(address)
+    kind, details = _ERROR_OF_STATUS.get(error.code(), errors.KVStoreError), error.details()
+    if kind is errors.UnavailableError and "failed to connect" in details:
+        cause = details.rpartition(": ")[2]
+        details = f"cannot reach a service at {address} ({cause}): is `kvstore serve` running?"
+    return kind(details)
+
+
+def prompt_to_wire(prompt: Prompt) -> types_pb2.Prompt:
+    return types_pb2.Prompt(
+        token_ids=prompt.token_ids,
+        keys=read_keys(prompt.keys)[0].keys,
+        salt=prompt.salt,
+        salted=prompt.salted,
+        lora=prompt.lora and dict(zip(("name", "path", "revision"), prompt.lora, strict=True)),
+        media=[{"id": name, "offset": at, "length": length} for name, at, length in prompt.media],
+    )
+
+
+def prompt_from_wire(prompt: types_pb2.Prompt) -> Prompt:
+    keys, lora, recipe = prompt.keys[:], prompt.lora, prompt.recipe
+    return Prompt(
+        token_ids=prompt.token_ids,
+        keys=(
+            BlockKeys(
+                keys, Recipe(recipe.block_size, recipe.algo, recipe.seed), prompt.salted, None
+            )
+            if prompt.HasField("recipe")
+            else keys
+        ),
+        salt=prompt.salt,
+        salted=prompt.salted,
+        lora=(lora.name, lora.path, lora.revision) if prompt.HasField("lora") else None,
+        media=[(item.id, item.offset, item.length) for item in prompt.media],
+    )
+
+
+def state_to_wire(name: str, state: PrefetchResult) -> cache_pb2.PrefetchState:
+    enums = {"reason": REASON_TO_WIRE[state.reason], "tier": TIER_TO_WIRE[state.tier]}
+    return cache_pb2.PrefetchState(id=name, **vars(state) | enums)
+
+
+def state_from_wire(state: cache_pb2.PrefetchState) -> PrefetchResult:
+    fields = to_plain(state)
+    del fields["id"]
+    return PrefetchResult(**fields)
+
+
+def to_plain(message: Message) -> dict[str, Any]:
+    """Every field, as JSON's types. Unlike protobuf's own JSON, 64-bit numbers stay numbers."""
+
+    def plain(field: Any, value: Any) -> Any:
+        if isinstance(value, Message):
+            return to_plain(value)
+        if field.enum_type:
+            return _ENUM_READERS[field.enum_type.name](value)
+        if hasattr(value, "items"):
+            return dict(sorted(value.items()))
+        if hasattr(value, "append"):
+            return [plain(field, item) for item in value]
+        return value
+
+    return {f.name: plain(f, getattr(message, f.name)) for f in message.DESCRIPTOR.fields}
+
+
+_ENUM_READERS: dict[str, Any] = {
+    "Reason": reason_from_wire,
+    "Mode": MODE_FROM_WIRE.get,
+    "Tier": TIER_FROM_WIRE.get,
+}
