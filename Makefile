@@ -15,8 +15,8 @@ test: lint redis
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-vllm: redis
-	scripts/vllm-python 0.33.0 -m pytest tests/vllm_engine $(ARGS)
-	scripts/vllm-python 0.35.0 -m pytest tests/vllm_engine/test_scheduler*.py
+	scripts/vllm-python 0.33.0 -m pytest tests/test_integrations/test_vllm $(ARGS)
+	scripts/vllm-python 0.35.0 -m pytest tests/test_integrations/test_vllm/test_scheduler*.py
 
 test-deploy: .venv/ready
 	@for tool in helm kube-apiserver etcd prometheus docker-compose valkey-server; do \

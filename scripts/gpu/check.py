@@ -162,13 +162,13 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--cpu", action="store_true", help="Rehearse without a GPU. The CUDA tests are skipped.")
     add("--no-kit", action="store_true", help="Use the installed packages and Redis.")
     add("--budget", type=float, default=540, help="Seconds for the whole run (default: 540).")
-    add("--tests", nargs="+", type=os.path.abspath, help="Run these, not tests/test_gpu*.py.")
+    add("--tests", nargs="+", type=os.path.abspath, help="Run these, not tests/test_kernels/test_gpu*.py.")
     return parser.parse_known_args()
 
 
 def main() -> int:
     options, bench_flags = parse_arguments()
-    tests = options.tests or sorted(map(str, ROOT.glob("tests/test_gpu*.py")))
+    tests = options.tests or sorted(map(str, ROOT.glob("tests/test_kernels/test_gpu*.py")))
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
