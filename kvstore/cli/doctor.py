@@ -7,6 +7,7 @@ from click.core import ParameterSource
 from kvstore.cli.options import with_client
 from kvstore.cli.output import report, table
 from kvstore.client.admin_client import AdminClient
+from kvstore.core.checks import result
 from kvstore.core.errors import ConfigError, UnavailableError
 
 
@@ -26,7 +27,7 @@ def doctor(client: AdminClient, as_json: bool, path: str | None, **flags: Any) -
             source = click.get_current_context().get_parameter_source("service")
             level = "warning" if source is ParameterSource.DEFAULT else "error"
             advice = "Start it. The other checks used this shell's settings."
-            checks = [_check("service", level, str(error), advice), *_check_here(None, {})]
+            checks = [result("service", str(error), advice, level), *_check_here(None, {})]
     columns = ("level", "name", "finding", "advice")
     rows = [[check[column] for column in columns] for check in checks]
     report({"checks": checks}, as_json, table(["", "check", "finding", "what to do"], rows))
@@ -41,8 +42,4 @@ def _check_here(path: str | None, flags: dict[str, Any]) -> list[dict[str, str]]
     try:
         return diagnose(CacheConfig.load(path, **flags))
     except ConfigError as error:
-        return [_check("config", "error", str(error), "Correct it, and run this again.")]
-
-
-def _check(name: str, level: str, finding: str, advice: str) -> dict[str, str]:
-    return {"name": name, "level": level, "finding": finding, "advice": advice}
+        return [result("config", str(error), "Correct it, and run this again.", "error")]

@@ -83,7 +83,7 @@ class Index:
             elif block.parked:
                 self._reconsider(block)
 
-    def announce(self, table: Table, keys: Sequence[bytes], passed: int = 0) -> None:
+    def record_request(self, table: Table, keys: Sequence[bytes], passed: int = 0) -> None:
         """Tell the policy of a request's whole chain, once, as it arrives."""
         self._policy.request(table.number, keys, list(map(table.blocks.get, keys)), passed)
 

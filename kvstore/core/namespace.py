@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from kvstore.core.keys import Recipe
-from kvstore.core.reach import Reach
+from kvstore.core.reach import Reach, ceil_div
 
 _MAX_DESCRIPTION_BYTES = 64 << 10
 
@@ -26,7 +26,7 @@ class Namespace:
         self.model = self._required("model")
         self.block_bytes = self._count("block_bytes")
         # The room that a block takes in the arena: whole cache lines.
-        self.slot_bytes = -(-self.block_bytes // 64) * 64
+        self.slot_bytes = ceil_div(self.block_bytes, 64) * 64
         self.recipe = Recipe(
             self._count("block_size"), self._required("hash_algo"), self._required("hash_seed")
         )

@@ -32,6 +32,10 @@ class Reach:
 EVERY_BLOCK = Reach()
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def longest_hit(reaches: Sequence[Reach], held: Sequence[bytes | bytearray], limit: int) -> int:
     """The most keys, up to `limit`, that every group can serve.
 

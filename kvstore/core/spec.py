@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvstore.core.dtypes import dtype_name
+from kvstore.core.reach import ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,7 @@ def group_fields(group: LayerGroup, key_size: int) -> dict[str, str]:
         # The next token is in its own window, which leaves one fewer to the hit.
         fields |= {
             "sliding_window": str(window),
-            "window_blocks": str(-((1 - window) // size) or 1),
+            "window_blocks": str(ceil_div(window - 1, size) or 1),
         }
     return fields
 

@@ -10,8 +10,9 @@ _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 TIERS = ("device", "host", "remote")
 TIER_COUNTS = ("queried_blocks", "hit_blocks", "read_bytes", "written_bytes", "evicted_blocks")
 TIER_GAUGES = ("capacity_bytes", "used_bytes", "pinned_bytes", "blocks")
+WRITE_FAILED = "redis_error"
 # "engine" covers saves that an engine gave up before they reached us.
-DROP_CAUSES = ("engine", "queue_full", "redis_error")
+DROP_CAUSES = ("engine", "queue_full", WRITE_FAILED)
 
 
 def _latency() -> Histogram:
@@ -32,7 +33,7 @@ class Stats:
     outcomes: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     wasted_prefetches: int = 0
-    redis_errors: int = 0
+    lower_errors: int = 0
     checksum_failures: int = 0
     latency: Histogram = field(default_factory=_latency)
 

@@ -4,10 +4,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Protocol
 
 from kvstore.client.link import Link, Listener, Order
+from kvstore.core.kept_hints import KeptHints
 from kvstore.core.reason import Reason
 from kvstore.core.results import PrefetchResult
 from kvstore.engine.device_fill import DeviceFill, Placement
@@ -27,13 +27,12 @@ class DeviceCache(Protocol):
 class DeviceHint:
     """One order, from its arrival to its last report. All calls need the engine's lock."""
 
-    def __init__(self, link: Link, order: Order, on_end: Callable[["DeviceHint"], None]) -> None:
+    def __init__(
+        self, link: Link, order: Order, on_end: Callable[["DeviceHint", int], None]
+    ) -> None:
         self.link, self.order, self._on_end = link, order, on_end
         self.fill: DeviceFill | None = None
         self.ended = False
-        # The keys of its last two blocks, since a request may leave the last one to compute.
-        self.last_keys: set[bytes] = set()
-        self.expiry: Timer | None = None
 
     def start(self, placement: Placement) -> None:
         self.fill = DeviceFill(placement, self._report)
@@ -67,34 +66,31 @@ class DeviceHint:
         if not self.ended:
             self.ended = True
             self.link.report_order(self.order.id, state)
-            keys = self.order.prompt.keys or self.order.span.keys
-            self.last_keys = set(keys[max(state.num_blocks - 2, 0) : state.num_blocks])
-            self._on_end(self)
+            self._on_end(self, state.num_blocks)
 
 
 class DeviceHints(Listener):
-    """A hint is kept until a request uses it, its router releases it, or it is too old."""
+    """The orders that are running, and those whose blocks wait on the device for a request."""
 
     def __init__(
         self, cache: DeviceCache, lock: threading.Condition, timers: Timers, counts: Counter[str]
     ) -> None:
-        self._cache, self._lock, self._timers, self._counts = cache, lock, timers, counts
-        self._hints: dict[str, DeviceHint] = {}
-        self._hint_ending_in: dict[bytes, DeviceHint] = {}
+        self._cache, self._lock, self._timers = cache, lock, timers
+        self._running: dict[str, DeviceHint] = {}
+        self._kept = KeptHints(self._after, lambda: counts.update(wasted_prefetches=1))
 
     def on_order(self, link: Link, order: Order) -> None:
         with self._lock:
-            if earlier := self._hints.get(order.id):
-                self._release(earlier)
-            hint = self._hints[order.id] = DeviceHint(link, order, self._keep)
+            self.on_end_order(order.id, release=True)
+            hint = self._running[order.id] = DeviceHint(link, order, self._keep)
             self._cache.accept(hint)
 
     def on_end_order(self, order_id: str, release: bool) -> None:
         with self._lock:
-            if hint := self._hints.get(order_id):
+            if hint := self._running.get(order_id):
                 hint.end(Reason.CANCELLED)
-                if release:
-                    self._release(hint)
+            if release:
+                self._kept.drop(order_id)
 
     def on_clear(self) -> None:
         with self._lock:
@@ -103,32 +99,23 @@ class DeviceHints(Listener):
 
     def release_all(self) -> None:
         with self._lock:
-            for hint in list(self._hints.values()):
-                self._release(hint)
+            for order_id in [*self._running, *self._kept.by_name]:
+                self.on_end_order(order_id, release=True)
 
     def mark_used(self, keys: Iterable[bytes]) -> None:
-        """A request has asked for these blocks, so the hints that led to them can go."""
-        if self._hint_ending_in:
-            with self._lock:
-                for hint in set(filter(None, map(self._hint_ending_in.get, keys))):
-                    self._release(hint)
-
-    def _keep(self, hint: DeviceHint) -> None:
-        self._hint_ending_in.update(dict.fromkeys(hint.last_keys, hint))
-        expire = partial(self._release, hint, wasted=bool(hint.last_keys))
-        hint.expiry = self._timers.after(hint.order.pin_seconds if hint.last_keys else 0, expire)
-
-    def _release(self, hint: DeviceHint, wasted: bool = False) -> None:
         with self._lock:
-            if self._hints.get(hint.order.id) is not hint:
-                return
-            hint.end(Reason.CANCELLED)
-            del self._hints[hint.order.id]
-            self._counts["wasted_prefetches"] += wasted
-            if hint.expiry:
-                hint.expiry.cancel()
-            for key in hint.last_keys:
-                if self._hint_ending_in.get(key) is hint:
-                    del self._hint_ending_in[key]
-            if hint.fill:
-                hint.fill.placement.release()
+            self._kept.mark_used(keys)
+
+    def _keep(self, hint: DeviceHint, num_blocks: int) -> None:
+        order = self._running.pop(hint.order.id).order
+        if hint.fill:
+            ends = (order.prompt.keys or order.span.keys)[max(num_blocks - 2, 0) : num_blocks]
+            seconds = order.pin_seconds if ends else 0
+            self._kept.keep(order.id, ends, seconds, hint.fill.placement.release)
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> Timer:
+        def with_lock() -> None:
+            with self._lock:
+                action()
+
+        return self._timers.after(seconds, with_lock)

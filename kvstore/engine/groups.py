@@ -58,7 +58,7 @@ def make_groups(
         own_layout = group.layout or layout
         mover = Mover(pages, offload.codec(group, own, own_layout, block_dim), streams)
         made.append(_make_group(spec, config, group, own, mover, own_layout, offload))
-    offload.announce()
+    offload.warn_if_lossy()
     return made
 
 

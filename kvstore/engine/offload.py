@@ -61,7 +61,7 @@ class Offload:
                 " it at auto"
             ) from None
 
-    def announce(self) -> None:
+    def warn_if_lossy(self) -> None:
         spec, config = self._spec, self._config
         if self.fields:
             scales = f"the scales in {config.kv_scales}" if config.kv_scales else "computed scales"

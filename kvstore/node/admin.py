@@ -10,17 +10,16 @@ from kvstore.core.index import Block, Table
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
-from kvstore.node.hints import Hint
+from kvstore.core.turns import Callers, Place
+from kvstore.node.hint import Hint
 from kvstore.node.node import Node
 from kvstore.node.status import describe_pin
 from kvstore.node.targets import Target, find_namespace, remote_namespaces
-from kvstore.tiers.redis import admin as redis_admin
 
 log = logging.getLogger(__name__)
 
 _MAX_PIN_SECONDS = 366 * 86400
 _MAX_PINS = 4096
-_VALUES_A_STEP = 32
 
 
 async def list_namespaces(node: Node) -> list[dict[str, Any]]:
@@ -63,8 +62,8 @@ async def pin(
         if any(chains):  # Otherwise an earlier pin of this prompt stays as it is.
             node.holds.add_pin(name, chains, lifetime)
 
-    hint = Hint(node, name, target, span, keep)
-    await hint.run(for_device=None, timeout=timeout, priority=0)
+    hint = Hint(node, name, target, span, Place(party=Callers.HINTS), keep)
+    await hint.run(timeout)
     if not hint.state.num_blocks:
         raise NotFoundError(f"no block of the prompt could be had ({hint.state.reason}) to pin")
     pinned = describe_pin(name, node.holds.pins[name])
@@ -85,7 +84,7 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
 
     # A save meanwhile would copy old blocks from a tier above to one that is cleared already.
     with node.saves_paused(concerns):
-        values = await _clear_remote(node, namespace_id) if "remote" in tiers else 0
+        values = await _clear_lower(node, namespace_id) if "remote" in tiers else 0
         blocks = _clear_host(node, concerns) if "host" in tiers else 0
         engines = [each for each in node.engines.by_name.values() if each.has_device_pool]
         ranks = [rank for engine in engines for rank in engine.ranks.values()]
@@ -99,16 +98,18 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
     return cleared
 
 
-async def _clear_remote(node: Node, namespace_id: str | None) -> int:
-    if not (node.remote and node.writer):
+async def _clear_lower(node: Node, namespace_id: str | None) -> int:
+    if not (node.lower and node.writer):
         return 0
     if not await node.writer.drain(node.config.drain_timeout):
-        raise UnavailableError("earlier writes to Redis are still under way: try again")
-    return await redis_admin.clear(node.remote, namespace_id)
+        raise UnavailableError(
+            f"earlier writes to {node.lower.name} are still under way: try again"
+        )
+    return await node.lower.erase(namespace_id)
 
 
 def _clear_host(node: Node, concerns: Callable[[Namespace], bool]) -> int:
-    node.prefetcher.abandon(concerns)
+    node.fetcher.abandon(concerns)
     tables = [table for namespace, table in node.host.tables.items() if concerns(namespace)]
     blocks = sum(map(node.host.index.clear, tables))
     node.holds.drop_cleared()
@@ -117,41 +118,17 @@ def _clear_host(node: Node, concerns: Callable[[Namespace], bool]) -> int:
 
 async def verify(node: Node, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
     """Running totals, from the first to the last."""
-    remote = node.remote
-    if remote is None:
-        raise ConflictError("this service has no Redis, and only values in Redis have checksums")
+    if node.lower is None:
+        raise ConflictError("this service has no redis_url, and host memory has no checksums")
     await _check_exists(node, namespace_id)
-    totals: dict[str, Any] = {"bad_keys": []} | dict.fromkeys(
-        ("checked_values", "checked_bytes", "bad_values", "dropped_values"), 0
-    )
-    yield totals
-    async for server, page in redis_admin.scan(remote, namespace_id):
-        for start in range(0, len(page), _VALUES_A_STEP):
-            keys = page[start : start + _VALUES_A_STEP]
-            checked_bytes, bad = await remote.call(
-                server, "admin", redis_admin.verify, remote, keys
-            )
-            totals["checked_values"] += len(keys)
-            totals["checked_bytes"] += checked_bytes
-            totals["bad_values"] += len(bad)
-            totals["bad_keys"] = [*totals["bad_keys"], *(key.decode() for key in bad)][:100]
-            node.stats.checksum_failures += len(bad)
-            if drop:
-                totals["dropped_values"] += await remote.call(
-                    server, "admin", remote.blocks.delete, bad
-                )
-            yield totals
+    async for totals in node.lower.verify(namespace_id, drop):
+        yield totals
 
 
 async def _check_exists(node: Node, namespace_id: str | None) -> None:
-    """Redis can evict a description and keep the blocks, so those count too."""
-    if namespace_id is None:
-        return
     try:
-        await find_namespace(node, namespace_id)
+        if namespace_id is not None:
+            await find_namespace(node, namespace_id)
     except NotFoundError:
-        if node.remote and namespace_id:
-            async for _, keys in redis_admin.scan(node.remote, namespace_id):
-                if keys:
-                    return
-        raise
+        if not (node.lower and namespace_id and await node.lower.has_blocks_of(namespace_id)):
+            raise

@@ -8,6 +8,7 @@ from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.prompt import Prompt
 from kvstore.core.reach import EVERY_BLOCK, longest_hit
+from kvstore.core.turns import Place
 from kvstore.node.node import Node
 from kvstore.node.targets import Target, hash_prompt, remote_namespaces, resolve, with_revision
 
@@ -50,8 +51,8 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
             findings.append("More of it is stored without a salt than with this one.")
     if node.mode is not Mode.ON:
         findings.append(f"The service's mode is {node.mode}.")
-    if node.remote and node.remote.problem:
-        findings.append(f"Redis has a problem: {node.remote.problem}")
+    if node.lower and (problem := node.lower.status()["problem"]):
+        findings.append(f"{node.lower.name} has a problem: {problem}")
     if ours.private:
         findings.append("The engine's namespace is private, so it shares blocks with no other.")
     if len(findings) == 1 and span.keys and not shortest["num_blocks"]:
@@ -93,8 +94,8 @@ async def _measure(node: Node, namespace: Namespace, span: Span) -> dict[str, An
     keys = reach.chain(span).keys
     held = bytes(key in in_host for key in keys)
     host_blocks = longest_hit([reach], [held], len(span))
-    if node.remote and not namespace.private:
-        in_remote = await node.remote.exist(namespace, keys)
+    if node.lower and not namespace.private:
+        in_remote = await node.lower.has(namespace, keys, Place())
         held = bytes(here or bool(there) for here, there in zip(held, in_remote, strict=True))
     leading = longest_hit([reach], [held], len(span))
     return {

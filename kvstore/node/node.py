@@ -1,10 +1,11 @@
 """The tiers, the workers and the engines of one machine, and the rules that all callers share."""
 
+import asyncio
 import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
@@ -13,23 +14,23 @@ from kvstore.core.keys import Span
 from kvstore.core.memory import check_budget
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
-from kvstore.core.reason import Reason
 from kvstore.core.stats import Stats
 from kvstore.core.text import format_size
+from kvstore.core.tiers import LowerTier
 from kvstore.core.turns import Callers, Party, Place
 from kvstore.node.engines import Engines
+from kvstore.node.fetch import Fetcher
 from kvstore.node.holds import Holds
 from kvstore.node.recorder import Recorder
 from kvstore.node.reservation import MAX_KEYS, Reservation, batch_blocks
-from kvstore.node.survey import Survey
+from kvstore.node.survey import Survey, reaches_of
 from kvstore.tiers.host.tier import HostTier
-from kvstore.tiers.redis.tier import RemoteTier
-from kvstore_workers.prefetch import Fetch, Prefetcher
+from kvstore_workers.prefetch import Prefetcher
 from kvstore_workers.write_back import WriteBack
 
 log = logging.getLogger(__name__)
 
-# How long a save waits for Redis to catch up, before it goes on and is written later.
+# How long a save waits for the lower tier to catch up, before it goes on and is written later.
 WRITE_PATIENCE = 0.5
 # What callers' namespaces may take of our own memory: their descriptions, and this much for each.
 _NAMESPACE_BUDGET = 64 << 20
@@ -39,7 +40,9 @@ _NAMESPACE_OVERHEAD = 1024
 class Node:
     """Create it inside the event loop that will use it."""
 
-    def __init__(self, config: CacheConfig) -> None:
+    def __init__(
+        self, config: CacheConfig, open_lower: Callable[[CacheConfig, Stats], LowerTier | None]
+    ) -> None:
         size = config.host_memory or DEFAULT_HOST_MEMORY
         check_budget(size)
         self.config = config
@@ -49,14 +52,16 @@ class Node:
         self.stats = stats = Stats()
         self.engines = Engines()
         self._recorder = config.trace_file and Recorder(config.trace_file, config.max_trace_size)
-        self.remote = RemoteTier(config, stats) if config.redis_url else None
+        self.lower = open_lower(config, stats)
         self.host = HostTier(size, stats, config.eviction_policy)
         cap = config.max_write_queue or size // 4
         self.writer = (
-            WriteBack(self.host, self.remote, stats, cap, self._is_paused) if self.remote else None
+            WriteBack(self.host, self.lower, stats, cap, self._is_paused) if self.lower else None
         )
-        self.prefetcher = Prefetcher(
-            self.host, self.remote, stats, self._writes_hold_room, config.max_prefetches
+        self.prefetcher = Prefetcher(self.host, self.lower, stats, self._writes_hold_room)
+        self.tasks = self.prefetcher.tasks
+        self.fetcher = Fetcher(
+            self.host, self.lower, self.prefetcher, self.writer, stats, config.max_prefetches
         )
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
         self._reservations: WeakSet[Reservation] = WeakSet()
@@ -69,8 +74,8 @@ class Node:
     @property
     def broken(self) -> bool:
         """Whether only a restart can help."""
-        crashed = self.prefetcher.tasks.crashed or bool(self.writer and self.writer.tasks.crashed)
-        return crashed or bool(self.remote and self.remote.stuck)
+        crashed = self.tasks.crashed or bool(self.writer and self.writer.tasks.crashed)
+        return crashed or bool(self.lower and self.lower.stuck)
 
     def check_fits(self, namespace: Namespace) -> None:
         if namespace.slot_bytes > self.host.size:
@@ -107,14 +112,14 @@ class Node:
             raise AccessError("this service has require_salt set, and the request has no salt")
 
     def check_seat(self, place: Place) -> None:
-        if not self.prefetcher.has_seat_for(place):
+        if not self.fetcher.has_seat_for(place):
             raise LimitError(
                 f"{self.config.max_prefetches} prefetches are waiting, which is max_prefetches,"
                 " and none is less urgent than this one"
             )
 
     def host_has(self, namespaces: Sequence[Namespace], span: Span) -> bool:
-        return Survey(self.host, namespaces, span).is_whole
+        return Survey(self.host, reaches_of(namespaces), span).is_whole
 
     async def lookup(
         self,
@@ -126,36 +131,28 @@ class Node:
         """The longest hit that all these namespaces can serve: from any tier, and from the host."""
         if self.mode is Mode.OFF:
             return 0, 0
-        started, survey = time.monotonic(), Survey(self.host, namespaces, span)
+        started, survey = time.monotonic(), Survey(self.host, reaches_of(namespaces), span)
         in_host = survey.hit
-        if self.remote and not survey.is_whole:
-            await survey.ask_redis(self.remote, timeout, Place(party=party))
+        if self.lower and not survey.is_whole:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await survey.ask_lower(self.lower, Place(party=party))
         self.stats.observe("lookup", "host", time.monotonic() - started)
         return survey.hit, in_host
 
-    def announce(self, namespaces: Sequence[Namespace], span: Span, record: bool = True) -> None:
-        """A request has arrived. Call it once for each, and not for hints that go before it."""
+    def record_request(
+        self, namespaces: Sequence[Namespace], span: Span, record: bool = True
+    ) -> None:
+        """For the policy and the trace. Call it once for each request, and not for its hints."""
         if self.mode is Mode.OFF or not span.keys:
             return
         windowed = any(namespace.reach.window for namespace in namespaces)
-        hit = Survey(self.host, namespaces, span).hit if windowed else 0
+        hit = Survey(self.host, reaches_of(namespaces), span).hit if windowed else 0
         for namespace in namespaces:
             table, reach = self.host.table(namespace), namespace.reach
-            self.host.index.announce(table, reach.chain(span).keys, reach.needed(hit).start)
+            self.host.index.record_request(table, reach.chain(span).keys, reach.needed(hit).start)
         if self._recorder and record:
             self._recorder.record(namespaces[0], span.keys)
-
-    def fetch(self, fetch: Fetch, timeout: float) -> None:
-        """Start a fetch. Its holder must pass it to `release` in the end."""
-        if self.mode is Mode.OFF or self.host.sealed:
-            self.prefetcher.stop(fetch, Reason.MISS)
-        else:
-            self.prefetcher.start(fetch, timeout)
-
-    def release(self, fetch: Fetch) -> None:
-        self.prefetcher.release(fetch)
-        if self.writer and not fetch.namespace.private:
-            self.writer.renew(fetch.namespace, fetch.span.keys[: len(fetch.blocks)])
 
     async def reserve(self, namespace: Namespace, span: Span) -> Reservation | None:
         """Room for the next batch of a save, or None if there is none or saves are off."""
@@ -197,10 +194,11 @@ class Node:
         self.mode = mode
         if self.writer:
             self.writer.enable(mode is Mode.ON)
+        self.fetcher.enabled = mode is not Mode.OFF and not self.host.sealed
         if mode is Mode.OFF:
-            self.prefetcher.abandon(lambda _: True)
+            self.fetcher.abandon(lambda _: True)
         for rank in self.engines.all_ranks():
-            rank.control.announce(mode)
+            rank.control.send_settings(mode)
 
     def forget_idle_namespaces(self) -> None:
         in_use = {each for rank in self.engines.all_ranks() for each in rank.namespaces}
@@ -212,16 +210,18 @@ class Node:
 
     async def drain(self) -> None:
         """Stop handing out memory, and give pending writes a bounded time."""
-        self.host.sealed = True
-        self.prefetcher.abandon(lambda _: True)
-        if self.writer:
+        self.host.sealed, self.fetcher.enabled = True, False
+        self.fetcher.abandon(lambda _: True)
+        if self.writer and self.lower:
             await self.writer.finish(self.config.drain_timeout)
             if left := self.writer.unwritten_blocks:
-                log.warning("%d blocks were not written to Redis before stopping", left)
+                log.warning(
+                    "%d blocks were not written to %s before stopping", left, self.lower.name
+                )
 
     def close(self) -> None:
-        if self.remote:
-            self.remote.close()
+        if self.lower:
+            self.lower.close()
         if self._recorder:
             self._recorder.close(timeout=2)
         self.host.close()

@@ -36,7 +36,7 @@ class Reservation:
         """With `ahead`, the span's parent is in an earlier reservation that is not committed."""
         self._host, self._writer = host, writer
         self.namespace, self._span = namespace, span
-        # Set when the cache was cleared meanwhile: the blocks may be what the operator feared.
+        # Set by a clear, since a write that began before it is discarded.
         self.stale = False
         self.successor: Reservation | None = None
         self._open = True
@@ -47,7 +47,7 @@ class Reservation:
         self.slots: dict[int, Block] = {}
         self.num_keys = 0
         most = batch_blocks(namespace, host, writer)
-        # A chain longer than the arena passes through it, but only as far as Redis has taken it.
+        # A chain longer than the arena may evict its own head, once that has been written below.
         passes_through = writer and not any(map(writer.is_delayed, self._anchors))
         spare_ancestors = ahead or (bool(self._anchors) and not passes_through)
         for key in span.keys[:MAX_KEYS]:
@@ -65,7 +65,7 @@ class Reservation:
             self.abort()
 
     def commit(self) -> Receipt:
-        """Publish the blocks, and send them on to Redis."""
+        """Publish the blocks, and send them on to the lower tier."""
         if self.stale:
             self.abort()
             return Receipt(0, dropped=len(self.slots))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from kvstore.core.errors import ConflictError, LimitError
 from kvstore.core.index import Block
@@ -11,13 +11,18 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import EVERY_BLOCK
 from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
 from kvstore.core.stats import TIER_COUNTS, TIER_GAUGES
 from kvstore.core.text import check_name
+from kvstore.core.turns import Place
 from kvstore.node.agreement import Verdict
 from kvstore.node.engines import MAX_ADAPTERS, Engine, Rank, RankControl
-from kvstore.node.joint_fetch import JointFetch
+from kvstore.node.fetch import Fetch
+from kvstore.node.hint import Hint
 from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
+from kvstore.node.survey import reaches_of
+from kvstore.node.targets import Target
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +34,8 @@ class Session:
         self._node, self._control = node, control
         self.engine_name = ""
         self._member: tuple[Engine, Rank] | None = None
-        self._fetches: dict[int, JointFetch] = {}
+        self._fetches: dict[int, Fetch] = {}
+        self._hints: dict[int, Hint] = {}
         # None while the room is still being waited for.
         self._reservations: dict[int, Reservation | None] = {}
         # Each with the label that the engine gave it.
@@ -81,28 +87,50 @@ class Session:
         engine.require_whole()
         return await self._node.lookup(engine.namespaces, span, timeout, engine.name)
 
-    def fetch(self, lease_id: int, fetch: JointFetch, timeout: float, hint: bool) -> None:
-        node, tell = self._node, fetch.on_progress
-        node.check_request(len(fetch.span), fetch.span.salted)
-        self._check_new(lease_id)
+    def fetch(
+        self,
+        lease_id: int,
+        namespaces: Sequence[Namespace],
+        span: Span,
+        place: Place,
+        timeout: float,
+        streaming: bool,
+        tell: Callable[[Fetch], None],
+    ) -> None:
+        """`tell` hears of what host memory has before this returns, and then of each change."""
+        node, engine = self._node, self._node.engines.named(self.engine_name)
+        self._check_new(lease_id, span)
+        others = reaches_of(engine.namespaces)
+        fetch = Fetch(node.fetcher, reaches_of(namespaces), span, place, others)
 
-        def on_progress(fetch: JointFetch) -> None:
+        def on_progress() -> None:
             tell(fetch)
-            if not fetch.reason:
-                return
-            if not hint:
-                for part in fetch.parts:
-                    node.holds.mark_used(part.blocks)
-                    node.stats.host["read_bytes"] += len(part.blocks) * part.namespace.block_bytes
-            elif self._fetches.pop(lease_id, None):
-                node.holds.add_hint(self._hint_name(lease_id), fetch.chains(), node.config.hint_ttl)
-                fetch.release()
+            for chain in fetch.chains if fetch.reason else ():
+                node.holds.hints.mark_used(chain.blocks)
+                node.stats.host["read_bytes"] += len(chain.blocks) * chain.namespace.block_bytes
 
-        fetch.on_progress = on_progress
         self._fetches[lease_id] = fetch
-        fetch.start(timeout, node.engines.named(self.engine_name).namespaces)
+        fetch.start(timeout, on_progress, streaming)
+        if fetch.num_blocks or fetch.reason:
+            on_progress()
 
-    def announce(self, namespaces: Sequence[Namespace], span: Span) -> None:
+    def hint(
+        self,
+        lease_id: int,
+        namespaces: list[Namespace],
+        span: Span,
+        place: Place,
+        timeout: float,
+        tell: Callable[[PrefetchResult], None],
+    ) -> None:
+        """For a request in the engine's queue. `tell` hears only of the end."""
+        target = Target(namespaces, [self._node.engines.named(self.engine_name)])
+        self._check_new(lease_id, span)
+        self._hints[lease_id] = Hint(self._node, self._hint_name(lease_id), target, span, place)
+        task = self._node.tasks.start(self._hints[lease_id].run(timeout))
+        task.add_done_callback(lambda _: tell(self._hints.pop(lease_id).state))
+
+    def record_request(self, namespaces: Sequence[Namespace], span: Span) -> None:
         """Each rank asks for itself, so a request counts once for a namespace that ranks share."""
         earlier: set[Namespace] = set()
         if self._member:
@@ -110,28 +138,31 @@ class Session:
             ranks = (each for each in engine.ranks.values() if each.number < rank.number)
             earlier = {namespace for each in ranks for namespace in each.namespaces}
         ours = [namespace for namespace in namespaces if namespace not in earlier]
-        self._node.announce(ours, span, record=not earlier)
+        self._node.record_request(ours, span, record=not earlier)
 
     def stop(self, lease_id: int) -> None:
         if fetch := self._fetches.get(lease_id):
             fetch.stop(Reason.CANCELLED)
+        elif hint := self._hints.get(lease_id):
+            hint.cancel()
 
     def drop(self, lease_id: int, before: int | None = None) -> None:
         if before is not None:
             if fetch := self._fetches.get(lease_id):
-                fetch.release(before)
+                fetch.release_before(before)
         elif fetch := self._fetches.pop(lease_id, None):
             fetch.release()
         elif reservation := self._reservations.pop(lease_id, None):
             reservation.abort()
         else:
-            self._node.holds.drop_hint(self._hint_name(lease_id))
+            if hint := self._hints.get(lease_id):
+                hint.cancel(release=True)
+            self._node.holds.hints.drop(self._hint_name(lease_id))
 
     def reserve(
         self, lease_id: int, namespace: Namespace, span: Span, follows: int = 0
     ) -> "asyncio.Future[Reservation | None]":
-        self._node.check_request(len(span), span.salted)
-        self._check_new(lease_id)
+        self._check_new(lease_id, span)
         if earlier := self._reservations.get(follows):
             # At once, since the earlier one's commit may be the very next message.
             if reservation := self._node.reserve_ahead(earlier, span):
@@ -144,7 +175,7 @@ class Session:
         return asyncio.ensure_future(self._reserve(lease_id, namespace, span))
 
     def commit(self, lease_id: int) -> "asyncio.Future[int]":
-        """The future gives the number of blocks that did not reach Redis."""
+        """The future gives the number of blocks that did not reach the lower tier."""
         reservation = self._reservations.pop(lease_id, None)
         if reservation is None:
             raise ConflictError(f"there is no reservation {lease_id}")
@@ -199,7 +230,7 @@ class Session:
 
     def close(self) -> None:
         self._node.host.watchers.discard(self._on_free)
-        for lease_id in [*self._fetches, *self._reservations]:
+        for lease_id in [*self._fetches, *self._hints, *self._reservations]:
             self.drop(lease_id)
         if self._node.engines.schedulers.get(self.engine_name) is self._control:
             del self._node.engines.schedulers[self.engine_name]
@@ -229,10 +260,12 @@ class Session:
             self._control.evicted(self._evicted)
             self._evicted = []
 
-    def _check_new(self, lease_id: int) -> None:
-        if lease_id in self._fetches or lease_id in self._reservations:
+    def _check_new(self, lease_id: int, span: Span) -> None:
+        self._node.check_request(len(span), span.salted)
+        leases: list[Collection[int]] = [self._fetches, self._hints, self._reservations]
+        if any(lease_id in each for each in leases):
             raise ValueError(f"lease {lease_id} exists already")
-        if len(self._fetches) + len(self._reservations) >= _MAX_LEASES:
+        if sum(len(each) for each in leases) >= _MAX_LEASES:
             raise LimitError(f"this engine holds {_MAX_LEASES} leases")
 
     def _hint_name(self, lease_id: int) -> str:

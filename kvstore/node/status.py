@@ -8,12 +8,12 @@ from kvstore.core.reason import Reason
 from kvstore.core.stats import DROP_CAUSES, TIER_COUNTS, TIER_GAUGES
 from kvstore.core.version import __version__
 from kvstore.node.engines import Engine
-from kvstore.node.holds import Hold
+from kvstore.node.holds import Pin
 from kvstore.node.node import Node
 
 
 def snapshot(node: Node) -> dict[str, Any]:
-    stats, host, remote, writer = node.stats, node.host, node.remote, node.writer
+    stats, host, writer = node.stats, node.host, node.writer
     ranks = node.engines.all_ranks()
     device_use = {name: sum(rank.gauges.get(name, 0) for rank in ranks) for name in TIER_GAUGES}
     host_use = {
@@ -30,16 +30,10 @@ def snapshot(node: Node) -> dict[str, Any]:
         "device": {name: stats.device[name] for name in TIER_COUNTS} | device_use,
         "host": {name: stats.host[name] for name in TIER_COUNTS} | host_use,
         "remote": {name: stats.remote[name] for name in TIER_COUNTS},
-        "redis": {
-            "url": remote.topology.url.shown if remote else "",
-            "healthy": bool(remote and remote.healthy),
-            "problem": remote.problem if remote else "",
-            "round_trip_seconds": remote.round_trip if remote else 0,
-            "errors": stats.redis_errors,
-            "checksum_failures": stats.checksum_failures,
-        },
+        "redis": (node.lower.status() if node.lower else {})
+        | {"errors": stats.lower_errors, "checksum_failures": stats.checksum_failures},
         "prefetches": {
-            "running": len(node.prefetcher.running),
+            "running": len(node.fetcher.seats),
             "outcomes": {reason.value: stats.outcomes[reason] for reason in Reason},
             "wasted": stats.wasted_prefetches,
         },
@@ -49,7 +43,7 @@ def snapshot(node: Node) -> dict[str, Any]:
             "dropped_blocks": {cause: stats.dropped[cause] for cause in DROP_CAUSES},
         },
         "engines": describe_engines(node),
-        "pins": [describe_pin(name, hold) for name, hold in node.holds.pins.items()],
+        "pins": [describe_pin(name, pin) for name, pin in node.holds.pins.items()],
     }
 
 
@@ -57,12 +51,12 @@ def describe_engines(node: Node) -> list[dict[str, Any]]:
     return [_describe_engine(node, engine) for _, engine in sorted(node.engines.by_name.items())]
 
 
-def describe_pin(name: str, hold: Hold) -> dict[str, Any]:
+def describe_pin(name: str, pin: Pin) -> dict[str, Any]:
     return {
         "id": name,
-        "num_blocks": max(map(len, hold.chains)),
-        "size_bytes": hold.size,
-        "seconds_left": max(hold.expiry.when() - asyncio.get_running_loop().time(), 0),
+        "num_blocks": max(map(len, pin.chains)),
+        "size_bytes": pin.size,
+        "seconds_left": max(pin.expiry.when() - asyncio.get_running_loop().time(), 0),
     }
 
 

@@ -10,7 +10,6 @@ from kvstore.core.namespace import Namespace
 from kvstore.core.prompt import Prompt
 from kvstore.node.engines import Engine
 from kvstore.node.node import Node
-from kvstore.tiers.redis.admin import list_described
 
 # Longer prompts are hashed on a thread, so that other callers are not held up.
 _INLINE_TOKENS = 16384
@@ -52,8 +51,7 @@ def namespace_target(node: Node, namespace: Namespace) -> Target:
 
 
 async def remote_namespaces(node: Node) -> list[Namespace]:
-    """Those that Redis describes. In an outage, none."""
-    return await list_described(node.remote) if node.remote else []
+    return await node.lower.namespaces() if node.lower else []
 
 
 async def find_namespace(node: Node, namespace_id: str) -> Namespace:

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from kvstore.core.checks import result
 from kvstore.core.mode import Mode
 from kvstore.node import admin
 from kvstore.node.explain import explain
@@ -69,12 +70,12 @@ class AdminRoutes:
         node = self._node
         checks = await asyncio.to_thread(doctor.diagnose, node.config)
         advice = "" if node.mode is Mode.ON else "Run `kvstore mode on` when the incident is over."
-        checks.append(doctor.result("mode", node.mode.value, advice))
+        checks.append(result("mode", node.mode.value, advice))
         for engine in node.engines.by_name.values():
             if not engine.is_whole:
                 finding = f"{engine.name} has {len(engine.ranks)} of {engine.num_ranks} ranks"
-                checks.append(doctor.result("engine", finding, "Attach every rank here."))
-        if node.remote and node.remote.problem:
-            advice = "See Redis's own log. Until then, blocks stay in host memory."
-            checks.append(doctor.result("redis traffic", node.remote.problem, advice, "error"))
+                checks.append(result("engine", finding, "Attach every rank here."))
+        if node.lower and (problem := node.lower.status()["problem"]):
+            advice = f"See {node.lower.name}'s own log. Until then, blocks stay in host memory."
+            checks.append(result(f"{node.lower.name.lower()} traffic", problem, advice, "error"))
         return pb.DiagnoseResponse(checks=checks)

@@ -10,13 +10,14 @@ import grpc
 from kvstore.core.errors import ConflictError, UnavailableError
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
+from kvstore.core.reach import EVERY_BLOCK
 from kvstore.core.turns import Callers, Place
+from kvstore.node.fetch import Fetch
 from kvstore.node.node import Node
 from kvstore.node.reservation import MAX_KEYS
 from kvstore.server.routes import read_chain, read_timeout
 from kvstore.v1 import blocks_pb2 as pb
 from kvstore_workers.backlog import Receipt
-from kvstore_workers.prefetch import Fetch
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class BlockRoutes:
                 " blocks before that were taken"
             )
         if writes:
-            # Redis may be far behind, and the caller needs its answer before its deadline.
+            # The lower tier may be far behind, and the caller needs its answer before its deadline.
             patience = 0.75 * (context.time_remaining() or _IDLE_SECONDS)
             await asyncio.wait([receipt.done for receipt in writes], timeout=patience)
         dropped += sum(receipt.dropped + receipt.pending for receipt in writes)
@@ -73,45 +74,40 @@ class BlockRoutes:
         deadline = time.monotonic() + read_timeout(request, node.config.prefetch_timeout)
         namespace, span = await self._read_one_chain(request)
         place, chain = Place(party=Callers.GETS), namespace.reach.chain(span)
-        if not (node.prefetcher.has_seat_for(place) or node.host_has([namespace], span)):
+        if not (node.fetcher.has_seat_for(place) or node.host_has([namespace], span)):
             node.check_seat(place)
-        node.announce([namespace], span)
+        node.record_request([namespace], span)
         # A prefix is a success, so the stream ends in time for the caller to get it whole.
         changed, margin = asyncio.Event(), min((context.time_remaining() or 0) / 4, 1)
 
         def fetch_from(start: int) -> Fetch:
-            fetch = Fetch(namespace, chain.cut(start), place, lambda _: changed.set(), True)
-            node.fetch(fetch, deadline - time.monotonic())
+            fetch = Fetch(node.fetcher, {namespace: EVERY_BLOCK}, chain.cut(start), place, {})
+            fetch.start(deadline - time.monotonic(), changed.set, streaming=True)
             return fetch
 
-        fetch, index = fetch_from(0), 0
+        fetch, index, position = fetch_from(0), 0, 0
         try:
-            while fetch.released < len(fetch.blocks) or not fetch.reason:
-                if fetch.released == len(fetch.blocks):
+            while position < fetch.num_blocks or not fetch.reason:
+                if position == fetch.num_blocks:
                     changed.clear()
                     await changed.wait()
                     continue
                 if margin and context.time_remaining() < margin:
                     break
-                kept_pins = await self._send_next_block(context, fetch, index)
-                index += 1
-                if not kept_pins and index < len(chain):
-                    fetch = fetch_from(index)
+                kept_pins = await self._send_block(context, fetch, position, index)
+                index, position = index + 1, position + 1
+                if not kept_pins:
+                    fetch, position = fetch_from(index), 0
         finally:
-            node.release(fetch)
+            fetch.release()
 
-    async def _send_next_block(self, context: Any, fetch: Fetch, index: int) -> bool:
+    async def _send_block(self, context: Any, fetch: Fetch, position: int, index: int) -> bool:
         """False if the reader stalled, and the whole fetch was released meanwhile."""
-        node, position, stalled = self._node, fetch.released, asyncio.Event()
-
-        def on_stall() -> None:
-            stalled.set()
-            node.release(fetch)
-
-        block = fetch.blocks[position]
-        data = node.host.view(block, fetch.namespace)
+        node, (chain,) = self._node, fetch.chains
+        block = chain.blocks[position]
+        data = node.host.view(block, chain.namespace)
         node.host.index.pin([block])
-        timer = asyncio.get_running_loop().call_later(_STALL_SECONDS, on_stall)
+        timer = asyncio.get_running_loop().call_later(_STALL_SECONDS, fetch.release)
         try:
             for start in range(0, len(data), _PIECE_BYTES):
                 end = start + _PIECE_BYTES
@@ -123,8 +119,8 @@ class BlockRoutes:
             timer.cancel()
             node.host.release([block])
         node.stats.host["read_bytes"] += len(data)
-        node.prefetcher.release(fetch, before=position + 1)
-        return not stalled.is_set()
+        fetch.release_before(position + 1)
+        return bool(fetch.chains)
 
     async def _read_one_chain(self, request: Any) -> tuple[Namespace, Span]:
         target, span = await read_chain(self._node, request)

@@ -32,6 +32,7 @@ from kvstore.server.logs import configure_logging
 from kvstore.server.metrics import serve_metrics
 from kvstore.server.routes import add_service
 from kvstore.server.session_protocol import SessionProtocol
+from kvstore.tiers.lower import open_lower_tier
 from kvstore.v1 import admin_pb2, blocks_pb2, cache_pb2
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def serve(
 ) -> None:
     """Returns after SIGTERM or SIGINT, or once `wanted` is false, with pending writes drained."""
     configure_logging(config.log_format, config.log_level)
-    # The Redis threads need the GIL between two values, and would wait 5 ms for it by default.
+    # The lower tier's threads need the GIL between two values, and would wait 5 ms for it.
     sys.setswitchinterval(0.0005)
     volunteer_for_oom_kill()
     asyncio.run(_serve(config, on_ready, wanted))
@@ -83,10 +84,9 @@ async def _serve(
         )
         # Bound before the arena is made, so that a clash fails before taking any memory.
         bound, engine_sockets, files = _bind(server, addresses, config, stack)
-        node = Node(config)
+        node = Node(config, open_lower_tier)
         stack.callback(node.close)
-        hints = Hints(node)
-        routes = CacheRoutes(node, hints, engine_sockets[0].getsockname())
+        routes = CacheRoutes(node, Hints(node), engine_sockets[0].getsockname())
         add_service(server, _CACHE, routes, access, Right.HINT)
         add_service(server, _BLOCKS, BlockRoutes(node), access, Right.DATA)
         add_service(server, _ADMIN, AdminRoutes(node), access, Right.ADMIN)
@@ -102,7 +102,7 @@ async def _serve(
                 return "stopping"
             for path in (path for each in files for path in each.lost()):
                 return f"the socket {path} has been deleted, so nobody new can connect to it"
-            return "a worker is stuck or has crashed" if node.broken or hints.tasks.crashed else ""
+            return "a worker is stuck or has crashed" if node.broken else ""
 
         for sock in engine_sockets:
             listener = await loop.create_unix_server(lambda: SessionProtocol(node), sock=sock)
@@ -182,7 +182,7 @@ async def _set_health(checks: health.aio.HealthServicer, names: list[str], servi
 
 
 def leave(status: int) -> None:
-    """Exit without waiting for threads that a frozen Redis still holds."""
+    """Exit without waiting for threads that a frozen lower tier still holds."""
     logging.shutdown()
     sys.stdout.flush()
     os._exit(status)

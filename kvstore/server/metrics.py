@@ -78,7 +78,7 @@ class _NodeCollector(Collector):
             ("write_queue_bytes", "Bytes waiting for Redis.", writes["queued_bytes"]),
             ("engines", "Attached engines.", len(status["engines"])),
         ]
-        if redis["url"]:
+        if "url" in redis:
             gauges.append(("redis_up", "1 if Redis answers.", redis["healthy"]))
             gauges.append(("redis_round_trip_seconds", "The last.", redis["round_trip_seconds"]))
         for name, text, level in gauges:

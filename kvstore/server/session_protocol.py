@@ -14,9 +14,11 @@ from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.prompt import Prompt
 from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
+from kvstore.core.turns import Place
 from kvstore.core.version import __version__
 from kvstore.node.engines import Progress
-from kvstore.node.joint_fetch import JointFetch
+from kvstore.node.fetch import Fetch
 from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
 from kvstore.node.session import Session
@@ -115,7 +117,7 @@ class SessionProtocol(asyncio.Protocol):
     def evicted(self, keys: list[bytes]) -> None:
         self._send(0, evicted=pb.Evicted(keys=keys))
 
-    def announce(self, mode: Mode, request_id: int = 0) -> None:
+    def send_settings(self, mode: Mode, request_id: int = 0) -> None:
         settings = pb.Settings(
             mode=MODE_TO_WIRE[mode],
             require_salt=self._node.config.require_salt,
@@ -143,7 +145,7 @@ class SessionProtocol(asyncio.Protocol):
             [Namespace(each.fields) for each in attach.namespaces],
             attach.has_device_pool,
         )
-        self.announce(self._node.mode, request_id)
+        self.send_settings(self._node.mode, request_id)
 
     def _on_find(self, request_id: int, find: pb.Find) -> None:
         def reply(counts: tuple[int, int]) -> None:
@@ -155,34 +157,30 @@ class SessionProtocol(asyncio.Protocol):
     def _on_fetch(self, request_id: int, request: pb.Fetch) -> None:
         told = 0
 
-        def reply(fetch: JointFetch) -> None:
+        def tell_places(fetch: Fetch) -> None:
             nonlocal told
-            if request.hint and not fetch.reason:
-                return
-            fetched = pb.Fetched(
-                num_blocks=fetch.num_blocks,
-                from_remote=fetch.from_remote,
-                reason=REASON_TO_WIRE[fetch.reason],
-            )
-            if not request.hint:
-                for first, chain in zip(fetch.firsts, fetch.chains(told), strict=True):
-                    fetched.places.add(first=first, offsets=[block.slot for block in chain])
+            fetched = _fetched(fetch.num_blocks, fetch.from_lower, fetch.reason)
+            for reach, blocks in zip(fetch.reaches.values(), fetch.blocks(told), strict=True):
+                first = reach.needed(fetch.num_blocks).start
+                fetched.places.add(first=first, offsets=[block.slot for block in blocks])
             told = fetch.num_blocks
             self._send(request_id, fetched=fetched)
 
+        def tell_end(hint: PrefetchResult) -> None:
+            self._send(request_id, fetched=_fetched(hint.num_blocks, hint.from_remote, hint.reason))
+
+        session, timeout = self._session, request.timeout_seconds
         namespaces, span = self._namespaces(request.shards), _span(request.span)
-        fetch = JointFetch(
-            self._node,
-            namespaces,
-            span,
-            request.priority,
-            reply,
-            request.streaming,
-            self._session.engine_name,
-        )
-        self._session.fetch(request_id, fetch, request.timeout_seconds, request.hint)
+        place = Place.of(request.priority, session.engine_name)
+        if not 0 < len(namespaces) == len(set(namespaces)):
+            raise ValueError("a fetch names one or more namespaces, each once")
+        if request.hint:
+            session.hint(request_id, namespaces, span, place, timeout, tell_end)
+        else:
+            streaming = request.streaming
+            session.fetch(request_id, namespaces, span, place, timeout, streaming, tell_places)
         if not request.hinted:
-            self._session.announce(namespaces, span)
+            session.record_request(namespaces, span)
 
     def _on_stop(self, request_id: int, _: pb.Stop) -> None:
         self._session.stop(request_id)
@@ -233,7 +231,7 @@ class SessionProtocol(asyncio.Protocol):
     def _on_heartbeat(self, request_id: int, beat: pb.Heartbeat) -> None:
         adapters = [(lora.name, lora.path, lora.revision) for lora in beat.adapters]
         self._session.report(beat.gauges, beat.counts, adapters)
-        self.announce(self._node.mode, request_id)
+        self.send_settings(self._node.mode, request_id)
 
     def _namespaces(self, shards: Iterable[pb.Shard]) -> list[Namespace]:
         return [self._session.namespace_of(each.rank, each.namespace_id) for each in shards]
@@ -265,6 +263,10 @@ class SessionProtocol(asyncio.Protocol):
     def _send(self, request_id: int, **body: Any) -> None:
         if not self._transport.is_closing():
             self._transport.write(framing.frame(pb.ServiceMessage(id=request_id, **body)))
+
+
+def _fetched(num_blocks: int, from_remote: int, reason: Reason | None) -> pb.Fetched:
+    return pb.Fetched(num_blocks=num_blocks, from_remote=from_remote, reason=REASON_TO_WIRE[reason])
 
 
 def _span(span: pb.Span) -> Span:

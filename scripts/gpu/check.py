@@ -162,7 +162,12 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--cpu", action="store_true", help="Rehearse without a GPU. The CUDA tests are skipped.")
     add("--no-kit", action="store_true", help="Use the installed packages and Redis.")
     add("--budget", type=float, default=540, help="Seconds for the whole run (default: 540).")
-    add("--tests", nargs="+", type=os.path.abspath, help="Run these, not tests/test_kernels/test_gpu*.py.")
+    add(
+        "--tests",
+        nargs="+",
+        type=os.path.abspath,
+        help="Run these, not the CUDA tests.",
+    )
     return parser.parse_known_args()
 
 

@@ -15,7 +15,9 @@ from kvstore.core import keys as keys_module
 from kvstore.core.keys import ALGORITHMS
 
 # Computed by vLLM 0.35.0.
-VECTORS = json.loads((Path(__file__).parents[1] / "data/vllm_hash_vectors.json").read_text())["cases"]
+VECTORS = json.loads((Path(__file__).parents[1] / "data/vllm_hash_vectors.json").read_text())[
+    "cases"
+]
 TOKENS = list(range(1000, 1080))
 
 

@@ -52,7 +52,7 @@ def test_no_block_goes_before_its_descendants_or_while_pinned_and_none_is_lost(n
     index, leases = Index(POLICIES[name](), freed.append), []
     for chain in as_keys(chats(800, at_once=8)):
         if draw.random() < 0.8:
-            index.announce(table, chain)
+            index.record_request(table, chain)
         index.pin(blocks := table.match(chain))
         for at in range(len(blocks), draw.randint(len(blocks), len(chain))):
             parent = chain[at - 1] if at else None
@@ -76,7 +76,7 @@ def test_no_block_goes_before_its_descendants_or_while_pinned_and_none_is_lost(n
 def test_generated_blocks_share_the_fate_of_their_prompt():
     index, table = Index(POLICIES["default"](), lambda _: None), Table()
     prompt, reply = as_keys([[1, 2, 3], [4]])
-    index.announce(table, prompt)
+    index.record_request(table, prompt)
     for parent, key in zip([None, *prompt], prompt + reply, strict=True):
         index.touch([index.publish(index.create(0, 1), table, key, parent)])
     first, _, last, generated = table.blocks.values()
@@ -97,7 +97,7 @@ def test_blocks_that_are_saved_for_another_engine_stay_until_it_asks(shared):
         index.unpin(blocks)
 
     def ask(chain):
-        index.announce(table, chain)
+        index.record_request(table, chain)
         return table.match(chain)
 
     others, rows = as_keys(chats(1200)), [range(10 * n, 10 * n + 10) for n in range(300)]
@@ -123,7 +123,7 @@ def test_one_eviction_does_not_go_over_the_whole_cache():
         parents = zip([None, *chain], chain, strict=False)
         blocks = [index.publish(index.create(0, 1), table, key, above) for above, key in parents]
         index.touch(blocks)
-        index.announce(table, chain)
+        index.record_request(table, chain)
         index.unpin(blocks)
 
 

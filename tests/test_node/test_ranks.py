@@ -51,7 +51,7 @@ def test_two_rank_processes_act_as_one_engine(cleanup, service, redis, kind):
     with within(2):
         assert ranks[0]("outcome(store, keys(4), timeout=0.3)") == [0, "timeout"]
         job = service.admin.prefetch(tokens(4), engine="big", tier="device", timeout=0.3)
-        assert (job.result().num_blocks, job.reason) == (0, "timeout")
+        assert (job.result().num_blocks, job.result().tier, job.reason) == (4, "host", "timeout")
     ranks[1].thaw()
     wait_until(lambda: ranks[1]("store.attached"))
     assert ranks[1]("outcome(store, keys(4), timeout=0.3)") == [0, "timeout"]

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import kvstore
 from kvstore.node.node import Node
+from kvstore.tiers.lower import open_lower_tier
 from kvstore.tools.local_redis import free_port
 from support.blocks import BLOCK_BYTES, SPEC, fetch, save, tokens, wipe
 from support.servers import ROOT, wait_until
@@ -62,12 +63,12 @@ def test_metrics_count_by_tier_and_logs_hold_no_secrets(open_store, start_servic
 def test_a_stuck_worker_makes_the_node_unhealthy(redis):
     async def run():
         node, unstick = (
-            Node(kvstore.CacheConfig(host_memory="1MiB", redis_url=redis.url)),
+            Node(kvstore.CacheConfig(host_memory="1MiB", redis_url=redis.url), open_lower_tier),
             threading.Event(),
         )
-        node.remote._stuck_after = 0.2
-        (server,) = await node.remote.all_servers()
-        stuck = asyncio.ensure_future(node.remote.call(server, "read", lambda _: unstick.wait()))
+        node.lower._stuck_after = 0.2
+        (server,) = await node.lower.all_servers()
+        stuck = asyncio.ensure_future(node.lower.call(server, "read", lambda _: unstick.wait()))
         states = [node.broken]
         await asyncio.sleep(0.5)
         states.append(node.broken)

@@ -14,6 +14,7 @@ from kvstore.node import hints, targets
 from kvstore.node import node as node_module
 from kvstore.node.node import Node
 from kvstore.server.intake import Intake
+from kvstore.tiers.lower import open_lower_tier
 from kvstore.v1 import blocks_pb2, blocks_pb2_grpc, cache_pb2
 from support.servers import wait_until
 
@@ -77,7 +78,7 @@ def test_namespaces_cost_a_call_nothing_and_are_bounded(monkeypatch):
     monkeypatch.setattr(node_module, "_NAMESPACE_BUDGET", 4000 * 1024)
 
     async def run():
-        with closing(Node(kvstore.CacheConfig(host_memory="1MiB"))) as node:
+        with closing(Node(kvstore.CacheConfig(host_memory="1MiB"), open_lower_tier)) as node:
             visited, sweep = [], node.forget_idle_namespaces
             node.forget_idle_namespaces = lambda: visited.append(len(node.host.tables)) or sweep()
 
@@ -101,7 +102,7 @@ def test_long_hints_give_way_before_their_keys_fill_memory(redis, monkeypatch):
 
     async def run():
         config = kvstore.CacheConfig(host_memory="1MiB", redis_url=redis.url)
-        with closing(Node(config)) as node:
+        with closing(Node(config, open_lower_tier)) as node:
             running = hints.Hints(node)
             target = targets.namespace_target(node, Namespace(NAMESPACE))
             span = Span([number.to_bytes(16) for number in range(100)])

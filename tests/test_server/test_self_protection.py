@@ -12,9 +12,11 @@ from kvstore.core.keys import Span
 from kvstore.core.memory import check_budget
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
-from kvstore.node import hints
+from kvstore.core.turns import Place
+from kvstore.node import hint as hints
 from kvstore.node.node import Node
 from kvstore.node.targets import Target
+from kvstore.tiers.lower import open_lower_tier
 from support.blocks import BLOCK_BYTES, save, tokens
 from support.servers import wait_until
 
@@ -47,15 +49,15 @@ def test_pinning_again_while_the_mode_is_off_keeps_the_pin(open_store, start_ser
 def test_a_hint_that_fails_still_ends(monkeypatch):
     fields = {"model": "m", "block_size": "1", "block_bytes": "4", "hash_seed": "0"}
     target = Target([Namespace(fields | {"hash_algo": "sha256"})], [])
-    monkeypatch.setattr(hints, "JointFetch", lambda *_: 1 / 0)
+    monkeypatch.setattr(hints, "Fetch", lambda *_: 1 / 0)
 
     async def run():
-        node = Node(kvstore.CacheConfig(host_memory=4096))
+        node = Node(kvstore.CacheConfig(host_memory=4096), open_lower_tier)
         try:
-            hint = hints.Hint(node, "a", target, Span([bytes(32)]), print)
+            hint = hints.Hint(node, "a", target, Span([bytes(32)]), Place())
             watching = asyncio.ensure_future(hint.result())
             with pytest.raises(ZeroDivisionError):
-                await hint.run(None, 1, 0)
+                await hint.run(1)
             return await asyncio.wait_for(watching, 10)
         finally:
             node.close()

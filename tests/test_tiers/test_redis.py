@@ -11,7 +11,8 @@ import xxhash
 import kvstore
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
-from kvstore.tiers.redis.tier import RemoteTier
+from kvstore.core.turns import Place
+from kvstore.tiers.redis.tier import RedisTier
 from kvstore.tiers.redis.value import value_names
 from kvstore.tools.local_redis import free_port
 from support.blocks import (
@@ -323,12 +324,12 @@ def test_a_lookup_ends_at_the_first_gap_wherever_it_is(redis, parts):
     redis.client.mset(dict.fromkeys(names, 1))
 
     async def look_up():
-        remote = RemoteTier(kvstore.CacheConfig(redis_url=redis.url), Stats())
+        remote = RedisTier(kvstore.CacheConfig(redis_url=redis.url), Stats())
         for length in (1, 256, 257, 288, 4096, 4500):
-            assert await remote.count_leading(namespace, keys[:length]) == length
+            assert await remote.count_leading(namespace, keys[:length], Place()) == length
         for gap in (4499, 4096, 4095, 161, 160, 159, 32, 31, 0):
             redis.client.delete(names[(gap + 1) * parts - 1])
-            assert await remote.count_leading(namespace, keys) == gap
+            assert await remote.count_leading(namespace, keys, Place()) == gap
         remote.close()
 
     asyncio.run(look_up())

@@ -10,9 +10,10 @@ import pytest
 import kvstore
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
+from kvstore.core.tiers import Interrupt
 from kvstore.tiers.redis import topology as redis_topology
 from kvstore.tiers.redis.resp import ReplyError, Wire, command
-from kvstore.tiers.redis.tier import RemoteTier
+from kvstore.tiers.redis.tier import RedisTier
 from kvstore.tiers.redis.topology import Topology
 from kvstore.tiers.redis.url import RedisUrl
 from kvstore.tools.local_redis import free_port
@@ -28,7 +29,7 @@ BLOCKS = [memoryview(key * 256) for key in KEYS]
 
 @asynccontextmanager
 async def remote_tier(url, **settings):
-    with closing(RemoteTier(kvstore.CacheConfig(redis_url=url, **settings), Stats())) as remote:
+    with closing(RedisTier(kvstore.CacheConfig(redis_url=url, **settings), Stats())) as remote:
         await remote.all_servers()
         yield remote
 
@@ -60,7 +61,7 @@ def test_a_primary_that_sentinel_replaces_is_left_while_it_still_answers(
     async def run():
         others = lane_threads()
         async with remote_tier(fleet.url) as remote:
-            assert await remote.write(NAMESPACE, KEYS[:1], BLOCKS[:1]) == 0
+            assert await remote.write(NAMESPACE, KEYS[:1], BLOCKS[:1]) == []
             (first,), threads = remote.topology.servers, lane_threads() - others
             assert len(threads) == remote.width
             await asyncio.to_thread(fleet.fail_over)
@@ -104,10 +105,12 @@ def test_a_burst_gets_its_connections_and_leaves_only_a_pool_behind(redis, disco
 def test_a_batch_that_trickles_over_a_slow_link_is_not_a_stuck_worker(proxy):
     async def run():
         async with remote_tier(proxy.url, redis_timeout=30) as remote:
-            assert await remote.write(NAMESPACE, KEYS, BLOCKS) == 0
+            assert await remote.write(NAMESPACE, KEYS, BLOCKS) == []
             proxy.bytes_a_second, remote._stuck_after = 128 << 10, 1.2
             targets, verdicts = [memoryview(bytearray(4096)) for _ in KEYS], []
-            await remote.read(NAMESPACE, KEYS, targets, lambda *_: verdicts.append(remote.stuck))
+            await remote.read(
+                NAMESPACE, KEYS, targets, lambda *_: verdicts.append(remote.stuck), Interrupt()
+            )
             assert targets == BLOCKS
             # The batch takes two seconds. A stall of the machine may spoil a verdict or two.
             assert sum(verdicts) < 5

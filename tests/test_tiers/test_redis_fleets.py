@@ -8,7 +8,8 @@ import trustme
 
 import kvstore
 from kvstore.core.stats import Stats
-from kvstore.tiers.redis.tier import RemoteTier
+from kvstore.core.tiers import Interrupt
+from kvstore.tiers.redis.tier import RedisTier
 from kvstore.tiers.redis.url import RedisUrl
 from kvstore.tools.local_redis import connect, free_port
 from support.blocks import (
@@ -97,12 +98,14 @@ def test_shards_are_read_in_parallel(open_store, start_service, cluster):
     elsewhere = {at: True for at, owner in enumerate(owners) if owner is not owners[0]}
 
     async def read():
-        remote = RemoteTier(kvstore.CacheConfig(redis_url=cluster.url, redis_timeout=60), Stats())
+        remote = RedisTier(kvstore.CacheConfig(redis_url=cluster.url, redis_timeout=60), Stats())
         await remote.all_servers()
         owners[0].freeze()
         sound, targets = {}, [memoryview(bytearray(BLOCK_BYTES)) for _ in keys]
         namespace = store._core.namespace
-        reading = asyncio.create_task(remote.read(namespace, keys, targets, sound.__setitem__))
+        reading = asyncio.create_task(
+            remote.read(namespace, keys, targets, sound.__setitem__, Interrupt())
+        )
         await asyncio.to_thread(wait_until, lambda: sound == elsewhere)
         owners[0].thaw()
         await reading

@@ -11,8 +11,10 @@ import kvstore
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.turns import Place, Seats, Turns
-from kvstore.node.joint_fetch import JointFetch
+from kvstore.node.fetch import Fetch
 from kvstore.node.node import Node
+from kvstore.node.survey import reaches_of
+from kvstore.tiers.lower import open_lower_tier
 from kvstore.tiers.redis.lane import Lane
 from kvstore_workers import prefetch
 from support.blocks import BLOCK_BYTES, SPEC, fetch, leave_in_redis, outcome, save, tokens, wipe
@@ -29,19 +31,19 @@ def chain(length, prompt=0):
 @asynccontextmanager
 async def node_on(url, **settings):
     config = kvstore.CacheConfig(redis_url=url, host_memory="4MiB", redis_timeout=60, **settings)
-    with closing(Node(config)) as node:
+    with closing(Node(config, open_lower_tier)) as node:
         yield node
 
 
 async def put_in_redis(node, namespace, span):
     blocks = [memoryview(key * 256) for key in span.keys]
-    assert await node.remote.write(namespace, span.keys, blocks) == 0
+    assert await node.lower.write(namespace, span.keys, blocks) == []
 
 
-def start(node, span, priority=0, namespaces=RANKS[:1], on_progress=lambda _: None, **options):
-    joint = JointFetch(node, namespaces, span, priority, on_progress, **options)
-    joint.start(60)
-    return joint
+def start(node, span, priority=0, namespaces=RANKS[:1], on_progress=lambda _: None, party="router"):
+    fetch = Fetch(node.fetcher, reaches_of(namespaces), span, Place.of(priority, party), {})
+    fetch.start(60, lambda: on_progress(fetch))
+    return fetch
 
 
 async def until(condition):
@@ -97,8 +99,8 @@ def test_a_flood_of_hints_does_not_keep_an_engine_from_redis(redis, flood_priori
     async def run():
         async with node_on(redis.url) as node:
             await put_in_redis(node, RANKS[0], wanted := chain(16))
-            asked, count = [], node.remote.blocks.count_leading
-            node.remote.blocks.count_leading = lambda *call: asked.append(call[2]) or count(*call)
+            asked, count = [], node.lower.blocks.count_leading
+            node.lower.blocks.count_leading = lambda *call: asked.append(call[2]) or count(*call)
             redis.freeze()
             flood = [start(node, chain(4, n), flood_priority) for n in range(1, 201)]
             urgent = start(node, wanted, party="engine")
@@ -129,7 +131,7 @@ def test_an_old_vllm_engine_and_a_new_one_share_the_reads(redis, proxy):
                 )
                 for prompt, party in enumerate(["new", "old"] * 10)
             ]
-            await until(lambda: not any(each.parts[0].probe for each in fetches))
+            await until(lambda: not any(each._asking for each in fetches))
             proxy.resume.set()
             await until(lambda: len(ended) == 20)
             assert ended[:10].count("old") == 5

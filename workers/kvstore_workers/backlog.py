@@ -1,21 +1,17 @@
-"""Host blocks that Redis lacks and that wait, unpinned, for their turn to be written."""
-
-from __future__ import annotations
+"""Host blocks that the lower tier lacks and that wait, unpinned, for their turn to be written."""
 
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from kvstore.core.index import Block
-    from kvstore.core.namespace import Namespace
-    from kvstore.tiers.host.tier import HostTier
+from kvstore.core.index import Block
+from kvstore.core.namespace import Namespace
+from kvstore.core.tiers import HostMemory
 
 
 class Receipt:
-    """One commit's blocks. `done` gives how many of them the first try did not get to Redis."""
+    """One commit's blocks. `done` gives how many of them the first try did not get to the tier."""
 
     def __init__(self, pending: int, dropped: int = 0) -> None:
         self.pending, self.dropped = pending, dropped
@@ -34,7 +30,7 @@ class Delay:
     """Why a block is not written yet, and which commits wait for it."""
 
     namespace: Namespace
-    # What it counts as if it leaves host memory first. None if it has been in Redis before.
+    # What it counts as if it leaves host memory first. None if it has been in the tier before.
     cause: str | None
     receipts: tuple[Receipt, ...] = ()
 
@@ -45,7 +41,7 @@ class Backlog:
     It is bounded by the host tier: its owner has it `forget` each block that is freed.
     """
 
-    def __init__(self, host: HostTier, on_lost: Callable[[Delay], None]) -> None:
+    def __init__(self, host: HostMemory, on_lost: Callable[[Delay], None]) -> None:
         self._host, self._on_lost = host, on_lost
         self._delays: dict[Block, Delay] = {}
         self.queues: OrderedDict[Namespace, OrderedDict[Block, None]] = OrderedDict()

@@ -1,29 +1,23 @@
-"""Writes host blocks to Redis in the background, for as long as host memory has them."""
-
-from __future__ import annotations
+"""Writes host blocks to the lower tier in the background, for as long as host memory has them."""
 
 import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from kvstore.core.index import Block
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
+from kvstore.core.stats import WRITE_FAILED, Stats
+from kvstore.core.tiers import HostMemory, LowerTier
 from kvstore_workers.backlog import Backlog, Delay, Receipt
 from kvstore_workers.tasks import Tasks
-
-if TYPE_CHECKING:
-    from kvstore.core.index import Block
-    from kvstore.core.keys import Span
-    from kvstore.core.namespace import Namespace
-    from kvstore.core.stats import Stats
-    from kvstore.tiers.host.tier import HostTier
-    from kvstore.tiers.redis.tier import RemoteTier
 
 BATCH_BYTES = 16 << 20
 _BATCH_BLOCKS = 4096
 _MAX_UNCHECKED_KEYS = 1 << 20
-# A prefix that keeps hitting in host memory is renewed in Redis this often.
+# A prefix that keeps hitting in host memory is renewed in the tier this often.
 _RENEW_SECONDS = 1.0
 _RETRY_SECONDS = 0.25
 
@@ -31,18 +25,18 @@ _RETRY_SECONDS = 0.25
 class WriteBack:
     """Only the queue, at most `cap` bytes, is pinned. Other blocks wait in one of two backlogs.
 
-    `is_paused` says whether a namespace is being cleared from Redis.
+    `is_paused` says whether a namespace is being cleared from the tier.
     """
 
     def __init__(
         self,
-        host: HostTier,
-        remote: RemoteTier,
+        host: HostMemory,
+        lower: LowerTier,
         stats: Stats,
         cap: int,
         is_paused: Callable[[Namespace], bool],
     ) -> None:
-        self._host, self._remote, self._stats, self._is_paused = host, remote, stats, is_paused
+        self._host, self._lower, self._stats, self._is_paused = host, lower, stats, is_paused
         self._loop = asyncio.get_running_loop()
         self.cap = cap
         self.queued_bytes = 0
@@ -54,7 +48,7 @@ class WriteBack:
         self._enabled = True
         # Blocks that found the queue full. Their commits wait for them.
         self._overflow = Backlog(host, self._count_lost)
-        # Blocks that Redis failed to take, or has lost. They go a batch at a time, beside new ones.
+        # Blocks that the tier failed to take, or has lost. One batch at a time goes.
         self._retries = Backlog(host, self._count_lost)
         self._retrying = False
         self._retry_timer: asyncio.TimerHandle | None = None
@@ -72,9 +66,9 @@ class WriteBack:
         return block in self._overflow or block in self._retries
 
     async def wait_for_room(self, nbytes: int, timeout: float) -> None:
-        """A burst of saves is slowed to Redis's pace, as long as Redis keeps up at all."""
+        """A burst of saves is slowed to the tier's pace, as long as the tier keeps up at all."""
         deadline = time.monotonic() + timeout
-        while not self.has_room(nbytes) and not self._congested and self._remote.usable:
+        while not self.has_room(nbytes) and not self._congested and self._lower.usable:
             self._shrunk.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - time.monotonic()):
@@ -87,7 +81,7 @@ class WriteBack:
     def write(
         self, namespace: Namespace, span: Span, filled: Sequence[Block], old: Sequence[bytes]
     ) -> Receipt:
-        """Write a commit's new blocks, and those of its `old` keys that Redis has lost."""
+        """Write a commit's new blocks, and those of its `old` keys that the tier has lost."""
         if self._unchecked_keys + len(old) > _MAX_UNCHECKED_KEYS:
             old = []
         receipt = Receipt(len(filled) + len(old))
@@ -101,7 +95,7 @@ class WriteBack:
         return receipt
 
     def renew(self, namespace: Namespace, keys: Sequence[bytes]) -> None:
-        """Tell Redis, a little later, that these blocks were used, and write those it has lost."""
+        """Soon, tell the tier that these blocks were used, and write those that it has lost."""
         if not keys or self._unchecked_keys > _MAX_UNCHECKED_KEYS or not self._may_write(namespace):
             return
         used = self._used.setdefault(namespace, {})
@@ -129,7 +123,7 @@ class WriteBack:
         return not tasks or not (await asyncio.wait(tasks, timeout=timeout))[1]
 
     async def finish(self, timeout: float) -> None:
-        """Before we exit: write the backlogs too, for as long as Redis takes them."""
+        """Before we exit: write the backlogs too, for as long as the tier takes them."""
         self._end_retry_pause()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
@@ -191,15 +185,15 @@ class WriteBack:
     async def _write(
         self, namespace: Namespace, batch: Mapping[Block, Delay], is_retry: bool
     ) -> None:
-        blocks, positions = list(batch), list[int]()
+        blocks = list(batch)
         sources = [self._host.view(block, namespace) for block in blocks]
         keys = [block.key for block in blocks]
-        await self._remote.write(namespace, keys, sources, on_failure=positions.extend)
+        positions = await self._lower.write(namespace, keys, sources)
         failed = {blocks[position]: batch[blocks[position]] for position in sorted(positions)}
         for delay, written in (Counter(batch.values()) - Counter(failed.values())).items():
             for receipt in delay.receipts:
                 receipt.settle(written)
-        self._retry_later(failed, "redis_error")
+        self._retry_later(failed, WRITE_FAILED)
         self._retrying &= not is_retry
         if not failed:
             self._failing.discard(namespace)
@@ -215,7 +209,7 @@ class WriteBack:
         self._shrunk.set()
 
     def _retry_later(self, blocks: Mapping[Block, Delay], cause: str) -> None:
-        """Their commits hear now that they are not in Redis, since an outage may last."""
+        """Their commits hear now that they are not in the tier, since an outage may last."""
         later: Delay | None = None
         for block, delay in blocks.items():
             for receipt in delay.receipts:
@@ -247,10 +241,10 @@ class WriteBack:
             receipt.settle(1, dropped=1)
 
     async def _refill(self, namespace: Namespace, keys: Sequence[bytes], receipt: Receipt) -> None:
-        in_redis = await self._remote.renew(namespace, keys)
+        is_below = await self._lower.renew(namespace, keys)
         self._unchecked_keys -= len(keys)
         held = self._host.table(namespace).blocks
-        lacking = [key for key, is_there in zip(keys, in_redis, strict=True) if not is_there]
+        lacking = [key for key, is_there in zip(keys, is_below, strict=True) if not is_there]
         blocks = list(dict.fromkeys(held[key] for key in lacking if key in held))
         evicted = sum(key not in held for key in lacking)
         self._stats.dropped["queue_full"] += evicted
@@ -270,14 +264,14 @@ class WriteBack:
             self._pump()
 
     async def _find_lost(self, namespace: Namespace, keys: Sequence[bytes]) -> list[Block]:
-        """Renew these keys, and add the host blocks that Redis lacks to the retries."""
-        in_redis = await self._remote.renew(namespace, keys)
-        if False not in in_redis or self._is_paused(namespace):
+        """Renew these keys, and add the host blocks that the tier lacks to the retries."""
+        is_below = await self._lower.renew(namespace, keys)
+        if False not in is_below or self._is_paused(namespace):
             return []
         held = self._host.table(namespace).blocks
         lost = [
             block
-            for key, is_there in zip(keys, in_redis, strict=True)
+            for key, is_there in zip(keys, is_below, strict=True)
             if is_there is False and (block := held.get(key))
             if block not in self._queued and not self.is_delayed(block)
         ]

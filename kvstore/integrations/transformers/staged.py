@@ -9,6 +9,7 @@ import torch
 
 from kvstore.config import CacheConfig
 from kvstore.core.errors import UnavailableError
+from kvstore.core.reach import ceil_div
 from kvstore.core.spec import KVSpec, LayerGroup
 from kvstore.engine.host_prefetch import Hit
 from kvstore.engine.store import POOL_LAYOUT
@@ -81,7 +82,7 @@ class Staged:
                 continue
             held = {part: part.read(cache) for part in parts}
             dropped = int(cache.get_seq_length(parts[0].layer)) - len(held[parts[0]]["k"])
-            first = max(hit.num_blocks, -(-dropped // self._size))
+            first = max(hit.num_blocks, ceil_div(dropped, self._size))
             for batch in self._batches(range(first, len(keys))):
                 place = slice(batch.start * self._size - dropped, batch.stop * self._size - dropped)
                 for part, name, page in self._each_page(parts):

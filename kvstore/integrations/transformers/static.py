@@ -68,7 +68,7 @@ class StaticKVCache(Cache):
         super().__init__(layers=layers)
         self._held = [layer for layer in layers if isinstance(layer, StaticKVLayer)]
         # In a store's words, so that a lossy choice is logged once with or without one.
-        Offload(spec, CacheConfig(cache_dtype=name)).announce()
+        Offload(spec, CacheConfig(cache_dtype=name)).warn_if_lossy()
 
     @property
     def nbytes(self) -> int:

@@ -14,6 +14,7 @@ from kvstore.client.link import Identity
 from kvstore.core.address import Address
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import Span
+from kvstore.core.reach import ceil_div
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.device_hints import DeviceHints
 from kvstore.integrations.vllm.adapters import Adapters
@@ -150,7 +151,7 @@ class SchedulerHalf:
             self._fetches.drop(request_id)
             return
         local = tracked.local
-        keys = range(local, local - -external_tokens // self._size)
+        keys = range(local, local + ceil_div(external_tokens, self._size))
         wanted = self._fetches.detach(request_id)
         self._loading[request_id] = wanted, request, keys
         assert wanted.lease

@@ -8,8 +8,9 @@ from itertools import chain, islice
 
 from kvstore.core.errors import UnavailableError
 from kvstore.core.namespace import Namespace
+from kvstore.core.tiers import Interrupt
 from kvstore.tiers.redis import value
-from kvstore.tiers.redis.resp import Buffer, Interrupt, ReplyError, Wire, bulk, command
+from kvstore.tiers.redis.resp import Buffer, ReplyError, Wire, bulk, command
 from kvstore.tiers.redis.server import Purpose, Server
 from kvstore.tiers.redis.topology import Topology, is_redirect
 
@@ -63,7 +64,7 @@ class RedisBlocks:
         parts = value.count_parts(namespace.block_bytes)
         names = value.value_names(namespace.id, keys, parts)
         corrupt: list[bytes] = []
-        with server.wire() as wire, (interrupt or Interrupt()).covering(wire):
+        with server.wire() as wire, (interrupt or Interrupt()).covering(wire.hang_up):
             blocks = list(map(value.split, targets))
             values = self._read_values(server, wire, names, blocks, bytes_in_flight)
             for position in range(len(targets)):

@@ -6,12 +6,9 @@ redis-py cannot read a reply into a buffer, and its extra copies halve the rate.
 import socket
 import ssl
 import struct
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-
-from kvstore.core.errors import UnavailableError
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 Buffer = bytes | memoryview
 
@@ -175,36 +172,6 @@ class Wire:
         if not data:
             raise ConnectionError("Redis closed the connection")
         self._unread += data
-
-
-class Interrupt:
-    """Lets one thread cut short what others read. Their servers are not to blame for it."""
-
-    def __init__(self) -> None:
-        self.fired = False
-        self._wires: set[Wire] = set()
-        self._lock = threading.Lock()
-
-    def fire(self) -> None:
-        with self._lock:
-            self.fired = True
-            for wire in self._wires:
-                wire.hang_up()
-
-    @contextmanager
-    def covering(self, wire: Wire) -> Iterator[None]:
-        """Once fired, it ends in UnavailableError, and the wire must not be used again."""
-        with self._lock:
-            self._wires.add(wire)
-            if self.fired:
-                wire.hang_up()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._wires.remove(wire)
-            if self.fired:
-                raise UnavailableError("the read was given up")
 
 
 def _check(deadline: float) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import xxhash
 
+from kvstore.core.reach import ceil_div
+
 VERSION = 1
 _MAGIC = b"KVSB"
 # Magic, version, a spare field, part number, payload length, writer's id. The checksum follows.
@@ -16,7 +18,7 @@ PART_BYTES = (4 << 20) - 256
 
 
 def count_parts(block_bytes: int) -> int:
-    return -(-block_bytes // PART_BYTES)
+    return ceil_div(block_bytes, PART_BYTES)
 
 
 def split(block: memoryview) -> list[memoryview]:

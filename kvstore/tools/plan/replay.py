@@ -23,7 +23,7 @@ def _served(policy: str, chains: Iterable[Chain], capacity: int) -> Iterator[int
     for chain in chains:
         pinned = table.match(chain)
         yield (hit := len(pinned))
-        index.announce(table, chain)
+        index.record_request(table, chain)
         pinned += filter(None, map(held.get, chain[hit:]))
         index.pin(pinned)
         lacking = len(chain) - len(pinned)

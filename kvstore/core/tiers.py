@@ -1,0 +1,123 @@
+"""What the service asks of its tiers. A new tier below host memory implements `LowerTier`."""
+
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from kvstore.core.errors import UnavailableError
+from kvstore.core.index import Block, Index, Table
+from kvstore.core.namespace import Namespace
+from kvstore.core.turns import Place
+
+
+class HostMemory(Protocol):
+    """The host tier as the workers use it. `tiers/host/tier.py` explains each member."""
+
+    index: Index
+    watchers: set[Callable[[Block], None]]
+
+    def table(self, namespace: Namespace) -> Table: ...
+    def reserve(self, namespace: Namespace) -> Block | None: ...
+    def view(self, block: Block, namespace: Namespace) -> memoryview: ...
+    def release(self, blocks: Sequence[Block], used: bool = False) -> None: ...
+    def publish(
+        self, block: Block, namespace: Namespace, key: bytes, parent: bytes | None
+    ) -> Block: ...
+
+
+class LowerTier(Protocol):
+    """It is called on the event loop, and blocks only on threads of its own.
+
+    A fault or an outage is a miss or a failed write. Only `erase` and `verify` raise
+    UnavailableError. `place` says how urgent a question is, and who asks it.
+    """
+
+    # What messages call it.
+    name: str
+    # How many reads may run at once.
+    width: int
+
+    @property
+    def usable(self) -> bool:
+        """False while asking would be a waste of time."""
+
+    @property
+    def stuck(self) -> bool:
+        """Whether only a restart of the service can help."""
+
+    def status(self) -> dict[str, Any]:
+        """Its `url`, whether it is `healthy`, any `problem`, and `round_trip_seconds`."""
+
+    async def count_leading(self, namespace: Namespace, keys: Sequence[bytes], place: Place) -> int:
+        """How many of these blocks it has before the first gap."""
+
+    async def has(
+        self, namespace: Namespace, keys: Sequence[bytes], place: Place
+    ) -> list[bool | None]:
+        """None where it cannot say."""
+
+    async def renew(self, namespace: Namespace, keys: Sequence[bytes]) -> list[bool | None]:
+        """As `has`, and counts as a use."""
+
+    async def read(
+        self,
+        namespace: Namespace,
+        keys: Sequence[bytes],
+        into: Sequence[memoryview],
+        report: Callable[[int, bool], None],
+        interrupt: "Interrupt",
+    ) -> None:
+        """Calls `report(position, is_sound)` from any thread. A block with no report is a miss.
+
+        Once it has returned, it writes to `into` no more.
+        """
+
+    async def write(
+        self, namespace: Namespace, keys: Sequence[bytes], blocks: Sequence[memoryview]
+    ) -> list[int]:
+        """Returns the positions of the blocks that it may not hold."""
+
+    async def namespaces(self) -> list[Namespace]:
+        """Those that it can describe."""
+
+    async def has_blocks_of(self, namespace_id: str) -> bool:
+        """It may have lost a namespace's description and kept its blocks."""
+
+    async def erase(self, namespace_id: str | None) -> int:
+        """One namespace or all. Returns the number of values deleted."""
+
+    def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
+        """Check every value's checksum. Yields running totals, with VerifyResponse's fields."""
+
+    def close(self) -> None: ...
+
+
+class Interrupt:
+    """Lets the event loop cut short a read that nobody wants any more."""
+
+    def __init__(self) -> None:
+        self.fired = False
+        self._aborts: set[Callable[[], None]] = set()
+        self._lock = threading.Lock()
+
+    def fire(self) -> None:
+        with self._lock:
+            self.fired = True
+            for abort in self._aborts:
+                abort()
+
+    @contextmanager
+    def covering(self, abort: Callable[[], None]) -> Iterator[None]:
+        """Firing calls `abort`, which must unblock the reader. It then gets UnavailableError."""
+        with self._lock:
+            self._aborts.add(abort)
+            if self.fired:
+                abort()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._aborts.remove(abort)
+            if self.fired:
+                raise UnavailableError("the read was given up")

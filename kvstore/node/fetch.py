@@ -1,0 +1,219 @@
+"""A fetch: a lease on the longest prefix that all of an engine's ranks and layer groups have."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kvstore.core.index import Block
+from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
+from kvstore.core.reach import EVERY_BLOCK, ceil_div
+from kvstore.core.reason import Reason
+from kvstore.core.stats import Stats
+from kvstore.core.tiers import HostMemory, LowerTier
+from kvstore.core.turns import Place, Seats
+from kvstore.node.survey import Reaches, Survey
+from kvstore_workers.prefetch import Chain, Prefetcher
+from kvstore_workers.write_back import WriteBack
+
+
+@dataclass
+class Fetcher:
+    """What a node's fetches share. Only one that needs the lower tier takes a seat."""
+
+    host: HostMemory
+    lower: LowerTier | None
+    prefetcher: Prefetcher
+    writer: WriteBack | None
+    stats: Stats
+    max_seats: int
+    seats: "Seats[Fetch]" = field(default_factory=Seats)
+    # While it is false, every fetch is a miss.
+    enabled: bool = True
+
+    def has_seat_for(self, place: Place) -> bool:
+        return len(self.seats) < self.max_seats or bool(self.seats.gives_way_to(place))
+
+    def abandon(self, concerns: Callable[[Namespace], bool]) -> None:
+        """End these namespaces' fetches, and throw away what is on its way for them."""
+        for fetch in list(self.seats.places):
+            if any(map(concerns, fetch.reaches)):
+                fetch.stop(Reason.CANCELLED)
+        self.prefetcher.discard_reads(concerns)
+
+
+class Fetch:
+    """`num_blocks` keys are ready and pinned, and `reason` is set at the end. Call `release`.
+
+    With full attention the hit grows as blocks arrive. With a window or a recurrent state, the
+    hit's end decides which blocks are needed, so `num_blocks` stays 0 until the end. Such a fetch
+    also surveys `others`, the namespaces of the engine's other ranks, to aim where they do.
+    """
+
+    def __init__(
+        self, fetcher: Fetcher, reaches: Reaches, span: Span, place: Place, others: Reaches
+    ) -> None:
+        self._fetcher, self.reaches, self.span, self._place = fetcher, reaches, span, place
+        self._grows = all(reach == EVERY_BLOCK for reach in (*reaches.values(), *others.values()))
+        self._surveyed = reaches if self._grows else {**reaches, **others}
+        # One for each namespace. They hold the blocks that a hit of `_goal` keys needs.
+        self.chains: list[Chain] = []
+        self._goal = self.num_blocks = 0
+        self.reason: Reason | None = None
+        self._reason_at_limit = Reason.MISS
+        self._on_progress: Callable[[], None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._asking: asyncio.Task[None] | None = None
+        self._started, self._streaming = time.monotonic(), False
+
+    def start(
+        self, timeout: float, on_progress: Callable[[], None], streaming: bool = False
+    ) -> None:
+        """Pins what host memory has, which may end it. `on_progress` tells only of later changes.
+
+        A `streaming` holder releases blocks as it goes.
+        """
+        fetcher, self._streaming = self._fetcher, streaming
+        self._aim(len(self.span) if self._grows and fetcher.enabled else 0)
+        is_private = any(namespace.private for namespace in self.reaches)
+        if not fetcher.enabled:
+            self.stop(Reason.MISS)
+        elif self.num_blocks == len(self.span) or (survey := self._survey()).is_whole:
+            self.stop(Reason.COMPLETE)
+        elif not (fetcher.lower and fetcher.lower.usable) or is_private:
+            self.stop(Reason.MISS)
+        elif timeout <= 0:
+            self.stop(Reason.TIMEOUT)
+        elif not fetcher.has_seat_for(self._place):
+            self.stop(Reason.CAPACITY)
+        else:
+            if len(fetcher.seats) >= fetcher.max_seats:
+                displaced = fetcher.seats.gives_way_to(self._place)
+                assert displaced
+                displaced.stop(Reason.CAPACITY)
+            fetcher.seats.add(self, self._place)
+            self._timer = asyncio.get_running_loop().call_later(timeout, self._time_out)
+            self._asking = fetcher.prefetcher.tasks.start(self._ask(survey, fetcher.lower))
+            self._on_progress = on_progress
+
+    def blocks(self, start: int = 0) -> list[list[Block]]:
+        """Each namespace's blocks that the hit needs, from the `start`th of those on."""
+        counts = (len(reach.needed(self.num_blocks)) for reach in self.reaches.values())
+        return [each.blocks[start:count] for each, count in zip(self.chains, counts, strict=True)]
+
+    @property
+    def from_lower(self) -> int:
+        """In keys, for the namespace that took most from the lower tier."""
+        hit, most = self.num_blocks, 0
+        for chain, reach in zip(self.chains, self.reaches.values(), strict=True):
+            if reach.window:
+                most = max(most, ceil_div(hit * chain.from_lower, max(len(chain.blocks), 1)))
+            else:
+                most = max(most, hit - (len(chain.blocks) - chain.from_lower) * reach.stride)
+        return most
+
+    def stop(self, reason: Reason) -> None:
+        """End with the prefix that is ready."""
+        if self.reason:
+            return
+        fetcher, self.reason = self._fetcher, reason
+        fetcher.seats.discard(self)
+        for pending in (self._timer, self._asking):
+            if pending:
+                pending.cancel()
+        if not self._grows:
+            # A window that lacks a block is of no use, but host memory may have an earlier one.
+            if not self._goal or any(len(each.blocks) < len(each.span) for each in self.chains):
+                self._aim(self._survey().hit if fetcher.enabled else 0)
+            self.num_blocks = self._goal
+        for chain in self.chains:
+            fetcher.prefetcher.stop(chain)
+            self._count(chain, reason)
+        on_progress, self._on_progress = self._on_progress, None
+        if on_progress:
+            on_progress()
+
+    def release_before(self, position: int) -> None:
+        for chain in self.chains:
+            self._fetcher.prefetcher.release(chain, position)
+
+    def release(self) -> None:
+        self.stop(Reason.CANCELLED)
+        self._replace_chains([])
+
+    def _survey(self) -> Survey:
+        return Survey(self._fetcher.host, self._surveyed, self.span)
+
+    def _aim(self, goal: int) -> None:
+        """Open the chains for a hit of so many keys. They pin before the old ones let go."""
+        self._goal, chains = goal, []
+        for namespace, reach in self.reaches.items():
+            needed = reach.needed(goal)
+            span = reach.chain(self.span).cut(needed.start, needed.stop)
+            chains.append(Chain(namespace, span, self._place, self._on_chain))
+            self._fetcher.prefetcher.open(chains[-1], self._streaming)
+        self._replace_chains(chains)
+        if self._grows:
+            self.num_blocks = min(len(chain.blocks) for chain in chains)
+
+    def _replace_chains(self, chains: list[Chain]) -> None:
+        prefetcher, writer = self._fetcher.prefetcher, self._fetcher.writer
+        old, self.chains = self.chains, chains
+        for chain in old:
+            prefetcher.stop(chain)
+            prefetcher.release(chain)
+            if writer and not chain.namespace.private:
+                writer.renew(chain.namespace, chain.span.keys[: len(chain.blocks)])
+
+    async def _ask(self, survey: Survey, lower: LowerTier) -> None:
+        """Find the hit's end first, so that nothing is evicted for blocks that are of no use."""
+        await survey.ask_lower(lower, self._place)
+        self._asking = None
+        if self._grows:
+            self.chains[0].limit = survey.hit
+        else:
+            self._aim(survey.hit)
+        self._on_chain(Reason.COMPLETE if survey.is_whole else Reason.MISS)
+        for chain in self.chains:
+            self._fetcher.prefetcher.read(chain)
+        self._fetcher.prefetcher.wake()
+
+    def _on_chain(self, reason_at_limit: Reason | None) -> None:
+        if self.reason:
+            return
+        chains, before = self.chains, self.num_blocks
+        self._reason_at_limit = reason_at_limit or self._reason_at_limit
+        if self._grows:  # No chain is of use past the end of the shortest.
+            limit = min(chain.limit for chain in chains)
+            for chain in chains:
+                chain.limit = limit
+            self.num_blocks = min(len(chain.blocks) for chain in chains)
+        ended = [chain for chain in chains if len(chain.blocks) >= chain.limit]
+        if self.num_blocks == len(self.span):
+            self.stop(Reason.COMPLETE)
+        elif len(ended) == len(chains) or any(map(self._leaves_no_hit, ended)):
+            self.stop(self._reason_at_limit)
+        elif self.num_blocks > before and self._on_progress:
+            self._on_progress()
+
+    def _leaves_no_hit(self, chain: Chain) -> bool:
+        """Whether it has ended so short that the other chains would read in vain."""
+        if self._grows or len(chain.blocks) == len(chain.span):
+            return False
+        alone = {chain.namespace: self.reaches[chain.namespace]}
+        return not Survey(self._fetcher.host, alone, self.span).hit
+
+    def _time_out(self) -> None:
+        self._fetcher.prefetcher.land_arrivals()
+        self.stop(Reason.TIMEOUT)
+
+    def _count(self, chain: Chain, reason: Reason) -> None:
+        stats, from_host = self._fetcher.stats, len(chain.blocks) - chain.from_lower
+        queried = len(self.reaches[chain.namespace].needed(len(self.span)))
+        stats.outcomes[reason] += 1
+        stats.host.update(queried_blocks=queried, hit_blocks=from_host)
+        if self._fetcher.lower:
+            stats.remote.update(queried_blocks=queried - from_host, hit_blocks=chain.from_lower)
+        tier = "remote" if self._timer else "host"
+        stats.observe("prefetch", tier, time.monotonic() - self._started)

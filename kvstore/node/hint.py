@@ -1,0 +1,208 @@
+"""A hint: a prefetch ahead of its request, from a router, an engine's queue or an operator."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.prompt import Prompt
+from kvstore.core.reason import Reason
+from kvstore.core.results import PrefetchResult
+from kvstore.core.turns import Place
+from kvstore.node.engines import Progress, RankControl
+from kvstore.node.fetch import Fetch
+from kvstore.node.holds import Chains, is_cleared
+from kvstore.node.node import Node
+from kvstore.node.survey import reaches_of
+from kvstore.node.targets import Target
+
+# How long a rank gets, past the deadline or a cancel, to say how far it got.
+_RANK_GRACE = 0.05
+# An engine that has not taken up an order by then is in a long step, so we fetch without it.
+_ENGINE_PATIENCE = 0.05
+
+
+class Hint:
+    """Its blocks stay pinned in host memory for `hint_ttl`, or go to `keep` if that is given."""
+
+    def __init__(
+        self,
+        node: Node,
+        name: str,
+        target: Target,
+        span: Span,
+        place: Place,
+        keep: Callable[[Chains], None] | None = None,
+    ) -> None:
+        self._node, self.name = node, name
+        self.request = (target.namespaces, len(span), span.keys[-1:])
+        self._target, self._span, self._place = target, span, place
+        self._keep = keep or partial(node.holds.add_hint, name, seconds=node.config.hint_ttl)
+        self.state = PrefetchResult(total_blocks=len(span), block_size=target.recipe.block_size)
+        # The engine's ranks, or the scheduler that acts for them.
+        self._owners: list[RankControl] = []
+        self._parts: list[Progress] = []
+        self._fetch: Fetch | None = None
+        # Blocks that we fetched before the engine asked. To it, they were in host memory.
+        self._read_early = 0
+        self._changed = asyncio.Event()
+        self._patience: asyncio.Timeout | None = None
+        self._cancelled = self._released = False
+
+    async def run(self, timeout: float, for_device: Prompt | None = None) -> None:
+        """With `for_device`, the span's prompt, the blocks go on to the engine's device."""
+        self._deadline = time.monotonic() + timeout
+        try:
+            if for_device is None or self._node.mode is Mode.OFF:
+                self._set_state("host", await self._fill_host(watched=True))
+                return
+            on_device = await self._fill_devices(for_device, timeout)
+            shortfall = on_device.declined
+            if on_device.reason is Reason.CAPACITY:
+                shortfall = "the device has no room for them"
+            elif on_device.reason is Reason.TIMEOUT and self._fetch:
+                shortfall = "the engine was too busy to load them in time"
+            if not shortfall:
+                self._set_state("device", on_device)
+                return
+            # What did not reach the device is still worth having close by.
+            in_host = await self._fill_host(watched=bool(on_device.declined))
+            if on_device.declined:
+                self._set_state("host", in_host, shortfall)
+            elif not on_device.num_blocks:
+                self._set_state("host", replace(in_host, reason=on_device.reason), shortfall)
+            else:
+                self._set_state("device", on_device)
+        finally:
+            if not self.state.reason:  # It failed, or the service is stopping.
+                self._set_state("host", Progress(reason=Reason.CANCELLED))
+            if self._fetch:
+                self._fetch.release()
+            self._span, self._fetch = Span([]), None
+
+    async def states(self) -> AsyncIterator[PrefetchResult]:
+        """The present state, then each later one that the reader keeps up with."""
+        last = None
+        while not (last and last.reason):
+            while self.state == last:
+                await self._changed.wait()
+            yield (last := self.state)
+
+    async def result(self) -> PrefetchResult:
+        while not self.state.reason:
+            await self._changed.wait()
+        return self.state
+
+    def cancel(self, release: bool = False) -> None:
+        self._cancelled = True
+        self._released |= release
+        for owner in self._owners:
+            owner.end_order(self.name, release)
+        if self._fetch:
+            self._fetch.stop(Reason.CANCELLED)
+        if self._patience and not self._patience.expired():
+            soon = asyncio.get_running_loop().time() + 10 * _RANK_GRACE
+            self._patience.reschedule(min(soon, self._patience.when() or soon))
+
+    async def _fill_devices(self, prompt: Prompt, timeout: float) -> Progress:
+        engine, engines = self._target.engines[0], self._node.engines
+        if self._cancelled:
+            return Progress(reason=Reason.CANCELLED)
+        if not engines.takes_device_hints(engine):
+            return Progress(declined="the engine takes no hints into its own cache")
+        ranks = [rank.control for rank in engine.ranks.values()]
+        self._owners = ranks if engine.has_device_pool else [engines.schedulers[engine.name]]
+        self._parts = parts = [Progress() for _ in self._owners]
+        standby = asyncio.get_running_loop().call_later(_ENGINE_PATIENCE, self._start_host_fetch)
+
+        silent = set(range(len(parts)))
+
+        def report(which: int, part: Progress) -> None:
+            if parts is self._parts:
+                parts[which] = part
+                silent.discard(which)
+                if not (silent or part.reason):
+                    standby.cancel()
+                    self._leave_fetch_to_engine()
+                self._set_state("device", replace(_shortest(parts), reason=None))
+
+        for which, owner in enumerate(self._owners):
+            details = None if engine.has_device_pool else prompt
+            owner.order(
+                self.name,
+                self._span,
+                details,
+                timeout,
+                self._place.priority,
+                partial(report, which),
+            )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout + _RANK_GRACE) as self._patience:
+                while not all(part.reason for part in parts):
+                    await self._changed.wait()
+        standby.cancel()
+        self._patience, self._parts = None, []
+        for owner, part in zip(self._owners, parts, strict=True):
+            if not part.reason:
+                owner.end_order(self.name, release=False)
+                part.reason = Reason.CANCELLED if self._cancelled else Reason.TIMEOUT
+                self._start_host_fetch()
+        return _shortest(parts) if parts else Progress(reason=Reason.MISS)
+
+    def _start_host_fetch(self) -> None:
+        if not (self._fetch or self._cancelled):
+            ours = reaches_of(self._target.namespaces)
+            others = reaches_of([ns for engine in self._target.engines for ns in engine.namespaces])
+            self._fetch = Fetch(self._node.fetcher, ours, self._span, self._place, others)
+            self._fetch.start(self._deadline - time.monotonic(), self._notify)
+
+    def _leave_fetch_to_engine(self) -> None:
+        """Its own fetch has begun, and ours would only keep blocks pinned that it lets go of."""
+        if fetch := self._fetch:
+            self._read_early, self._fetch = fetch.from_lower, None
+            fetch.release()
+
+    async def _fill_host(self, watched: bool) -> Progress:
+        self._start_host_fetch()
+        if not (fetch := self._fetch):
+            return Progress(reason=Reason.CANCELLED)
+        while not fetch.reason:
+            if watched:
+                self._set_state("host", Progress(fetch.num_blocks, 0, fetch.from_lower))
+            await self._changed.wait()
+        chains = fetch.blocks()
+        # The tier was cleared meanwhile. Pins would keep blocks that nobody can find.
+        if is_cleared(chains):
+            return Progress(reason=Reason.CANCELLED)
+        if not self._released:
+            self._keep(chains)
+        return Progress(fetch.num_blocks, 0, fetch.from_lower, fetch.reason)
+
+    def _set_state(self, tier: str, part: Progress, detail: str = "") -> None:
+        below = max(part.num_blocks - part.from_device, 0)
+        from_remote = min(part.from_remote + self._read_early, below)
+        self.state = PrefetchResult(
+            num_blocks=part.num_blocks,
+            total_blocks=self.state.total_blocks,
+            block_size=self.state.block_size,
+            tier=tier,
+            reason=part.reason,
+            from_device=part.from_device,
+            from_host=below - from_remote,
+            from_remote=from_remote,
+            detail=detail,
+        )
+        self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _shortest(parts: list[Progress]) -> Progress:
+    """Among equals, the rank that had to go furthest down."""
+    return min(parts, key=lambda part: (part.num_blocks, -part.from_remote, part.from_device))
