@@ -14,8 +14,8 @@ from kvstore.client.link import Link
 from kvstore.core.keys import Span
 from kvstore.core.reach import Reach
 from kvstore.engine.attachment import Attachment
+from kvstore.engine.shards import Shards
 from kvstore.integrations.vllm.shapes import Shape
-from kvstore.integrations.vllm.shards import Shards
 
 # The groups have the same keys, so a block is known by its group's number and then its key.
 _LABEL_BYTES = 2

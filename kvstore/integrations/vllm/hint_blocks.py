@@ -14,8 +14,8 @@ from vllm.v1.request import Request
 
 from kvstore.core.prompt import Prompt
 from kvstore.engine.hint_share import HintShare
+from kvstore.engine.shards import Shards
 from kvstore.integrations.vllm.pins import Pin, Pins
-from kvstore.integrations.vllm.shards import Shards
 
 
 @dataclass(eq=False)

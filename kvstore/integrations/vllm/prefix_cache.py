@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, Protocol
 from kvstore.client.link import Shard
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.device_hints import DeviceHint
+from kvstore.engine.shards import Shards
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
 from kvstore.integrations.vllm.hint_blocks import HintBlocks, Loan
 from kvstore.integrations.vllm.messages import LoadOrder
-from kvstore.integrations.vllm.shards import Shards
 from kvstore_workers.timers import Timers
 
 # Borrowed blocks cannot be evicted, so a copy should take a GPU about as long as one step.

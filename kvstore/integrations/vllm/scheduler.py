@@ -15,22 +15,22 @@ from kvstore.core.address import Address
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import Span
 from kvstore.core.reach import ceil_div
+from kvstore.engine.admission import Fetches, Wanted
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.device_hints import DeviceHints
+from kvstore.engine.pace import LEAST_WAIT, Pace
+from kvstore.engine.shards import Shards
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
-from kvstore.integrations.vllm.fetches import Fetches, Wanted
 from kvstore.integrations.vllm.hint_blocks import HintBlocks
 from kvstore.integrations.vllm.messages import Handshake, LoadOrder, Step
 from kvstore.integrations.vllm.notices import Notices
-from kvstore.integrations.vllm.pace import LEAST_WAIT, Pace
 from kvstore.integrations.vllm.pins import Pins
 from kvstore.integrations.vllm.prefix_cache import Copy, PrefixCache
 from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
 from kvstore.integrations.vllm.shapes import Shape, why_uncacheable
-from kvstore.integrations.vllm.shards import Shards
 from kvstore_workers.timers import Timers
 
 log = logging.getLogger(__name__)

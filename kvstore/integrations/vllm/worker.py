@@ -13,12 +13,12 @@ from kvstore.core.address import Address
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.spec import KVSpec
+from kvstore.engine.arenas import Arenas
 from kvstore.engine.core import Core, make_identity
 from kvstore.engine.groups import Group, make_groups
 from kvstore.engine.load import Load
 from kvstore.engine.private_service import PrivateService
 from kvstore.engine.save import Save
-from kvstore.integrations.vllm.arenas import Arenas
 from kvstore.integrations.vllm.describe import describe_kv, describe_layout, paged_tensors
 from kvstore.integrations.vllm.messages import Handshake, LoadOrder, Receipts, Step, namespace_of
 from kvstore.integrations.vllm.settings import RANDOM_SEED, Settings, engine_name

@@ -10,7 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from kvstore import ConfigError
 from kvstore.client.link import Link
-from kvstore.integrations.vllm import arenas
+from kvstore.engine import arenas
 from kvstore_kernels.mover import Mover
 from support.servers import wait_until, within
 from support.vllm_layers import PAGE

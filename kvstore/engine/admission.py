@@ -15,8 +15,8 @@ from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.reason import Reason
 from kvstore.engine.attachment import Attachment
-from kvstore.integrations.vllm.pace import LEAST_WAIT, Pace
-from kvstore.integrations.vllm.shards import Shards
+from kvstore.engine.pace import LEAST_WAIT, Pace
+from kvstore.engine.shards import Shards
 
 # A fetch may run this long while its request waits in the queue anyway.
 _QUEUE_SECONDS = 30.0
