@@ -1,4 +1,4 @@
-"""The arenas that a worker has mapped. One whose service is gone may still hold promised hits."""
+"""The arenas that a rank has mapped. One whose service is gone may still hold promised hits."""
 
 import time
 from dataclasses import dataclass

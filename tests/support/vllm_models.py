@@ -104,7 +104,7 @@ class _Engine:
         )
         self._sampling = vllm.SamplingParams
         self._engine_core = self._llm.llm_engine.engine_core.engine_core
-        self._core = get_kv_transfer_group()._worker.core
+        self._core = get_kv_transfer_group()._worker.store.core
 
     def generate(self, prompt, new_tokens=4, salt=None, unloaded_group=None, hinted=False):
         """On an empty device: the new tokens, their logprobs, and the tokens that were cached."""

@@ -115,7 +115,7 @@ class Engine:
 
     @property
     def name(self):
-        return self.workers[0]._worker.core.identity.engine
+        return self.workers[0]._worker.store.core.identity.engine
 
     @property
     def free_blocks(self):
@@ -157,7 +157,7 @@ class Engine:
         while self.scheduler.has_requests() or self._in_flight:
             self.step()
         for each in self.workers:
-            each._worker.core.flush(10)
+            each._worker.store.core.flush(10)
 
     def hit(self, prompt, new_tokens=1, **options):
         """Runs one request on an empty device cache, and returns the prompt tokens not computed."""
@@ -170,7 +170,7 @@ class Engine:
     def execute(self, plan):
         self.model.prepare(plan)
         if self.workers:
-            self.loaded.update(load.request_id for load in plan.kv_connector_metadata.loads)
+            self.loaded.update(plan.kv_connector_metadata.loads)
             self.hint_copies += len(plan.kv_connector_metadata.hint_loads)
         for each in self.workers:
             step = pickle.loads(pickle.dumps(plan.kv_connector_metadata))

@@ -48,7 +48,8 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.register(kv_caches)
 
     def unregister_kv_caches(self) -> None:
-        self._worker.finish_copies()
+        self._worker.end_step(saving=False)
+        self._worker.store.finish_copies()
 
     def get_handshake_metadata(self) -> Handshake:
         return self._worker.handshake()
@@ -69,8 +70,9 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        finished, failed = self._worker.take_finished_loads()
-        return KVConnectorTransferResults(finished_recving=finished, failed_recving=failed)
+        loads = self._worker.store.take_loads(for_hint=False)
+        failed = {name for name, sound in loads.items() if not sound}
+        return KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Receipts | None:
         return self._worker.take_receipts()

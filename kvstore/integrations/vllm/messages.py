@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
+from kvstore.engine.shards import Ticket
 
 
 @dataclass
@@ -20,16 +21,6 @@ class Handshake(KVConnectorHandshakeMetadata):
     rank: int
     # By vLLM's number, for each group that has layers on this rank.
     namespace_fields: dict[int, dict[str, str]]
-
-
-@dataclass
-class LoadOrder:
-    """The scheduler holds the leases on these slots until every rank has reported."""
-
-    request_id: str
-    boot_id: str
-    # For each namespace id: offsets in the arena, and the blocks that they go to.
-    copies: dict[str, tuple[list[int], list[int]]]
 
 
 @dataclass
@@ -48,9 +39,10 @@ class Step(KVConnectorMetadata):
     planned_at: float
     # Set once the cache has been reset.
     private: str | None
-    loads: list[LoadOrder]
+    # By request. The scheduler holds their leases until every rank has reported.
+    loads: dict[str, Ticket]
     # These are for requests that vLLM does not know, so they are reported in `Receipts`.
-    hint_loads: list[LoadOrder]
+    hint_loads: dict[str, Ticket]
     # Their blocks are final once this step has run.
     saves: list[SaveOrder]
     # The receipts of saves that are in the engine's way.

@@ -53,3 +53,15 @@ class Pins:
         if emptied:
             self._on_reset()
         return emptied
+
+
+def real_tail(blocks: Sequence[Any]) -> Sequence[Any]:
+    """The blocks after the last of vLLM's null blocks, which stand before a window or a state."""
+    first = len(blocks)
+    while first and not blocks[first - 1].is_null:
+        first -= 1
+    return blocks[first:]
+
+
+def allocated_ids(tables: Sequence[Sequence[Any]], group: int, positions: slice) -> list[int]:
+    return [block.block_id for block in real_tail(tables[group][positions])]

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, Protocol
 from kvstore.client.link import Shard
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.device_hints import DeviceHint
-from kvstore.engine.shards import Shards
+from kvstore.engine.shards import Shards, Ticket
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
 from kvstore.integrations.vllm.hint_blocks import HintBlocks, Loan
-from kvstore.integrations.vllm.messages import LoadOrder
+from kvstore.integrations.vllm.pins import allocated_ids
 from kvstore_workers.timers import Timers
 
 # Borrowed blocks cannot be evicted, so a copy should take a GPU about as long as one step.
@@ -145,21 +145,21 @@ class PrefixCache:
                 return True
         return self.has_loans
 
-    def plan_step(self) -> list[LoadOrder]:
-        """The copies that can begin."""
+    def plan_step(self) -> dict[str, Ticket]:
+        """The copies that can begin, by the name of each one's loan."""
         if not (self._waiting or self._running or self._woken):
-            return []
+            return {}
         with self._lock:
             if self._loop.is_resting:
                 self._decline_all(_RESTING)
-            loads, until = [], time.monotonic() + _BUDGET_SECONDS
+            loads, until = {}, time.monotonic() + _BUDGET_SECONDS
             for hint in sorted(self._woken, key=attrgetter("order.priority", "order.deadline")):
                 self._woken.remove(hint)
                 if waiting := self._waiting.pop(hint, None):
                     self._start(hint, waiting)
                 elif (placement := self._running.get(hint)) and (load := placement.next_load()):
-                    self._copying[load.request_id] = placement
-                    loads.append(load)
+                    name, loads[name] = load
+                    self._copying[name] = placement
                 if time.monotonic() > until:
                     break
             for hints in (self._waiting, self._running):
@@ -280,15 +280,15 @@ class VllmPlacement:
         self.is_void = False
         cache.blocks.renew(self._match()[1])
 
-    def next_load(self) -> LoadOrder | None:
+    def next_load(self) -> tuple[str, Ticket] | None:
         fill = self.hint.fill
         assert fill
         if fill.copying or not fill.next_copy():
             return None
         assert fill.lease and self.loan
         loan, self.receipts = self.loan, []
-        copies = self._shards.copies(fill.lease, fill.first, loan.keys, loan.tables)
-        return LoadOrder(loan.request.request_id, fill.lease.boot_id, copies)
+        ids = partial(allocated_ids, loan.tables)
+        return loan.request.request_id, self._shards.ticket(fill.lease, fill.first, loan.keys, ids)
 
     def match(self) -> int:
         return self._match()[0]

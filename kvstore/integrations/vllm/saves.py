@@ -15,9 +15,8 @@ from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 
 from kvstore.core.keys import Span
 from kvstore.core.reach import Reach
-from kvstore.engine.shards import real_tail
 from kvstore.integrations.vllm.messages import SaveOrder
-from kvstore.integrations.vllm.pins import Pin, Pins
+from kvstore.integrations.vllm.pins import Pin, Pins, real_tail
 from kvstore.integrations.vllm.shapes import Shape
 
 # How long a save may keep blocks that vLLM wants.

@@ -15,18 +15,18 @@ from kvstore.core.address import Address
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import Span
 from kvstore.core.reach import ceil_div
-from kvstore.engine.admission import Fetches, Wanted
+from kvstore.engine.admission import Admission, Waiting
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.device_hints import DeviceHints
 from kvstore.engine.pace import LEAST_WAIT, Pace
-from kvstore.engine.shards import Shards
+from kvstore.engine.shards import Shards, Ticket
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
 from kvstore.integrations.vllm.hint_blocks import HintBlocks
-from kvstore.integrations.vllm.messages import Handshake, LoadOrder, Step
+from kvstore.integrations.vllm.messages import Handshake, Step, namespace_of
 from kvstore.integrations.vllm.notices import Notices
-from kvstore.integrations.vllm.pins import Pins
+from kvstore.integrations.vllm.pins import Pins, allocated_ids
 from kvstore.integrations.vllm.prefix_cache import Copy, PrefixCache
 from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
@@ -83,8 +83,8 @@ class SchedulerHalf:
         self._private: str | None = None
         self._requests: dict[str, _Tracked] = {}
         # Each with its request, and the keys that are being copied.
-        self._loading: dict[str, tuple[Wanted, Any, range]] = {}
-        self._loads: list[LoadOrder] = []
+        self._loading: dict[str, tuple[Waiting, Any, range]] = {}
+        self._loads: dict[str, Ticket] = {}
         # A request that vLLM has been answered about in this step, and has not admitted.
         self._turned_away: Any = None
         self._short_of_blocks = False
@@ -122,7 +122,7 @@ class SchedulerHalf:
         )
         self._hints = DeviceHints(self._cache, self._lock, timers, attachment.counts)
         attachment.listener = Notices(self._hints, self.events, self._adapters, self._loop)
-        self._fetches = Fetches(attachment, self._pace, self._settings.max_promised)
+        self._admission = Admission(attachment, self._pace, self._settings.max_promised)
         self._use_namespaces()
         attachment.start()
 
@@ -148,17 +148,17 @@ class SchedulerHalf:
         if tracked.revision:
             self._adapters.mark_cached(request.lora_request, tracked.revision)
         if not external_tokens:
-            self._fetches.drop(request_id)
+            self._admission.drop(request_id)
             return
         local = tracked.local
         keys = range(local, local + ceil_div(external_tokens, self._size))
-        wanted = self._fetches.detach(request_id)
-        self._loading[request_id] = wanted, request, keys
-        assert wanted.lease
-        copies = self._shards.copies(wanted.lease, wanted.start, keys, blocks.blocks)
-        self._loads.append(LoadOrder(request_id, wanted.lease.boot_id, copies))
+        waiting = self._admission.detach(request_id)
+        self._loading[request_id] = waiting, request, keys
+        assert waiting.lease
+        ids = partial(allocated_ids, blocks.blocks)
+        self._loads[request_id] = self._shards.ticket(waiting.lease, waiting.start, keys, ids)
         if self.events:
-            self.events.loaded(request, wanted.start, wanted.span.cut(0, wanted.hit))
+            self.events.loaded(request, waiting.start, waiting.span.cut(0, waiting.hit))
 
     def tokens_from_remote(self, request: Any) -> int:
         loading = self._loading.get(request.request_id)
@@ -203,8 +203,8 @@ class SchedulerHalf:
         if self._turned_away:
             saves.make_way()
         saves.advance(output)
-        self._fetches.end_step()
-        loads, self._loads = self._loads, []
+        self._admission.end_step()
+        loads, self._loads = self._loads, {}
         hint_loads = self._cache.plan_step()
         self._turned_away, self._short_of_blocks = None, False
         return Step(now, self._private, loads, hint_loads, saves.take_orders(), saves.overdue())
@@ -212,7 +212,7 @@ class SchedulerHalf:
     def hear(self, output: Any) -> None:
         for request_id in output.finished_recving or ():
             if loading := self._loading.pop(request_id, None):
-                self._fetches.release(loading[0])
+                self._admission.release(loading[0])
                 self._cache.copy_ended()
         for request_id in output.failed_recving:
             # If vLLM is set to recompute, it asks about the request again.
@@ -226,7 +226,7 @@ class SchedulerHalf:
             self._cache.hear(name, sound)
 
     def finish(self, request: Any) -> None:
-        self._fetches.drop(request.request_id)
+        self._admission.drop(request.request_id)
         self.saves.end(request.request_id, has_blocks=True)
         tracked = self._requests.pop(request.request_id, None)
         if tracked and tracked.prefill:
@@ -259,19 +259,19 @@ class SchedulerHalf:
         tracked.running = tracked.stale = False  # vLLM asks only about a request with no KV.
         tracked.loaded = 0
         local = tracked.local = computed_tokens // self._size
-        wanted = self._fetches.get(request.request_id)
-        if wanted is None or wanted.start > local:  # Preempted, or its device hit has shrunk.
+        waiting = self._admission.get(request.request_id)
+        if waiting is None or waiting.start > local:  # Preempted, or its device hit has shrunk.
             if self._awaits_adapter(tracked):
                 return None if time.monotonic() - tracked.arrived < _ADAPTER_SECONDS else 0
             if not self._can_load(tracked):
                 return 0
-            wanted = self._want(tracked, local)
-        if wanted.start + len(wanted.span) <= local:
+            waiting = self._want(tracked, local)
+        if waiting.start + len(waiting.span) <= local:
             return 0
-        ready = self._fetches.ready(wanted)
+        ready = self._admission.ready(waiting)
         if ready is None:
             return None
-        keys = max(wanted.start + ready - local, 0)
+        keys = max(waiting.start + ready - local, 0)
         return None if keys and self._joins_a_hint(tracked) else keys * self._size
 
     def _joins_a_hint(self, tracked: _Tracked) -> bool:
@@ -312,8 +312,13 @@ class SchedulerHalf:
                 self._attachment.adapters.add(adapter)
 
     def _use_namespaces(self) -> None:
-        self._shards = Shards(self._ranks, self._private)
-        self._fetches.use(self._shards)
+        namespaces = [
+            (rank.rank, group, namespace_of(fields, self._private))
+            for rank in self._ranks
+            for group, fields in rank.namespace_fields.items()
+        ]
+        self._shards = Shards(namespaces, len(self._ranks))
+        self._admission.use(self._shards)
         self._cache.shards = self._shards
         if self.events:
             self.events.shards = self._shards
@@ -332,12 +337,12 @@ class SchedulerHalf:
     def _awaits_adapter(self, tracked: _Tracked) -> bool:
         return tracked.revision is not None and not tracked.revision.done()
 
-    def _want(self, tracked: _Tracked, start: int) -> Wanted:
+    def _want(self, tracked: _Tracked, start: int) -> Waiting:
         request = tracked.request
         # The last token is always computed, to get its logits.
         stop = (request.num_tokens - 1) // self._size
         span = self._span(tracked, start, stop - stop % self._shards.unit) or Span([])
-        return self._fetches.add(request.request_id, start, span, request.priority)
+        return self._admission.add(request.request_id, start, span, request.priority)
 
     def _span(self, tracked: _Tracked, start: int, stop: int) -> Span | None:
         """None if the service would refuse it, or while we cannot tell which adapter made it."""

@@ -191,7 +191,7 @@ def test_an_adapter_is_hinted_once_vllm_has_loaded_it_and_only_in_that_revision(
     assert wait_until(hint_of) == ("device", 6, False)
     assert loop.call(own_hit, engine, prompt(100), lora_request=new) == 96
     # The scheduler tells a new service of its adapters before the rank has attached to that.
-    attachment = engine.workers[0]._worker.core.attachment
+    attachment = engine.workers[0]._worker.store.core.attachment
     open_arena = attachment._open_arena
     attachment._open_arena = lambda *arguments: time.sleep(1) or open_arena(*arguments)
     far.kill()
@@ -443,7 +443,7 @@ def test_an_engine_that_loads_nothing_takes_no_hints(patient, service):
 def test_a_copy_that_fails_on_one_rank_caches_nothing(patient, service, monkeypatch):
     engine, copy = patient(service, ranks=2), Mover.copy
     store(engine, prompt(100))
-    broken = engine.workers[1]._worker.core.groups[0].mover
+    broken = engine.workers[1]._worker.store.core.groups[0].mover
     with monkeypatch.context() as fault:
         fault.setattr(
             Mover, "copy", lambda it, *a, **k: 1 / 0 if it is broken else copy(it, *a, **k)

@@ -41,7 +41,7 @@ def test_the_stand_in_notices_any_group_that_is_not_loaded(shaped, service, monk
     copy = Mover.copy
     shaped(service, shape).hit(prompt(100))
     engine = shaped(service, shape)
-    lazy = engine.workers[0]._worker.core.groups[-1].mover
+    lazy = engine.workers[0]._worker.store.core.groups[-1].mover
     monkeypatch.setattr(Mover, "copy", lambda mover, *a, **k: mover is lazy or copy(mover, *a, **k))
     with pytest.raises(AssertionError, match=r"read (a )?wrong"):
         engine.hit(prompt(100))
@@ -203,7 +203,7 @@ def test_a_load_that_fails_in_one_group_of_one_rank_is_recomputed_once(
     engine, copy = Engine(vllm_config, ranks=2, layers=SHAPES["hybrid"]["layers"]), Mover.copy
     cleanup.callback(engine.close)
     engine.hit(prompt(100))
-    broken = engine.workers[1]._worker.core.groups[0].mover
+    broken = engine.workers[1]._worker.store.core.groups[0].mover
     monkeypatch.setattr(
         Mover, "copy", lambda mover, *a, **k: 1 / 0 if mover is broken else copy(mover, *a, **k)
     )

@@ -1,0 +1,116 @@
+"""One rank's copies, in an engine whose scheduler holds the leases and sends tickets."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from kvstore.config import CacheConfig
+from kvstore.core.address import Address
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
+from kvstore.core.namespace import Namespace
+from kvstore.core.spec import KVSpec
+from kvstore.engine.arenas import Arenas
+from kvstore.engine.core import Core, make_identity
+from kvstore.engine.groups import Group
+from kvstore.engine.load import Load
+from kvstore.engine.private_service import PrivateService
+from kvstore.engine.save import Save
+from kvstore.engine.shards import Ticket
+
+# How long `finish_copies` waits for saves, and then for the copy that cannot be stopped.
+_SAVE_PATIENCE = 0.1
+_COPY_SECONDS = 60.0
+
+
+class RankStore:
+    """It looks nothing up. The scheduler names each copy, and polls for those that have ended."""
+
+    def __init__(self) -> None:
+        self._core: Core | None = None
+        # By whether it is for a hint, and by name. None where the arena was gone.
+        self._loads: dict[tuple[bool, str], list[Load] | None] = {}
+        # None where there was nothing for this rank to do.
+        self._saves: dict[int, Save | None] = {}
+
+    @property
+    def core(self) -> Core:
+        assert self._core, "the engine has not given us its tensors"
+        return self._core
+
+    def open(
+        self,
+        spec: KVSpec,
+        config: CacheConfig,
+        name: str,
+        groups: Sequence[Group],
+        namespaces: tuple[Namespace, ...],
+        service: Address | PrivateService,
+    ) -> None:
+        """It may be closed and opened again on other tensors. Earlier copies are still reported."""
+        identity = replace(make_identity(spec, name, groups, False), namespaces=namespaces)
+        self._core = Core(config, groups, identity, service)
+        self.arenas = Arenas(self._core)
+        self._core.attachment.start()
+
+    def load(self, name: str, ticket: Ticket, for_hint: bool) -> None:
+        """Requests' loads go before hints'."""
+        core, self._loads[for_hint, name] = self.core, None
+        if arena := self.arenas.get(ticket.boot_id):
+            copies = enumerate(ticket.copies[shard.namespace_id] for shard in core.shards)
+            loads = self._loads[for_hint, name] = [
+                Load(core, arena, offsets, block_ids, group, priority=int(for_hint))
+                for group, (offsets, block_ids) in copies
+                if block_ids
+            ]
+            for load in loads:
+                core.loader.wake(load)
+
+    def save(self, receipt: int, span: Span, block_ids: Sequence[int], group: int | None) -> None:
+        """With no `group`, nothing is copied and the receipt is given at once."""
+        self._saves[receipt] = None
+        if group is not None and self.core.attachment.mode is Mode.ON:
+            save = self._saves[receipt] = Save(self.core, span, block_ids, group=group)
+            save.start()
+
+    def stop_saves(self, receipts: Iterable[int]) -> None:
+        for save in filter(None, map(self._saves.get, receipts)):
+            save.stop()
+
+    def take_loads(self, for_hint: bool) -> dict[str, bool]:
+        """Those that have ended, each with whether all its blocks came."""
+        ended = {
+            name: loads is not None and not any(load.error for load in loads)
+            for (is_hint, name), loads in self._loads.items()
+            if is_hint == for_hint and all(map(Load.done, loads or ()))
+        }
+        for name in ended:
+            del self._loads[for_hint, name]
+        return ended
+
+    def take_receipts(self) -> list[int]:
+        """Those of the saves that read their blocks no more."""
+        ended = [receipt for receipt, save in self._saves.items() if not save or save.done()]
+        for receipt in ended:
+            del self._saves[receipt]
+        return ended
+
+    def finish_copies(self) -> None:
+        """Returns once nothing reads or writes the device's blocks any more."""
+        loads = [load for each in self._loads.values() for load in each or ()]
+        with self.core.lock:
+            if not self.core.lock.wait_for(lambda: all(map(Load.done, loads)), _COPY_SECONDS):
+                raise RuntimeError("a copy to the device hangs, so its blocks cannot go")
+        deadline = time.monotonic() + _SAVE_PATIENCE
+        for save in filter(None, self._saves.values()):
+            if not save.wait(max(deadline - time.monotonic(), 0)):
+                save.stop()
+                if not save.wait(_COPY_SECONDS):
+                    raise RuntimeError("a copy from the device hangs, so its blocks cannot go")
+
+    def close(self) -> None:
+        if core := self._core:
+            core.flush(core.config.drain_timeout)
+            core.close()
+            self._core = None
+            self.arenas.clear()
