@@ -39,6 +39,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@if scripts/install-tool buf; then echo buf lint and breaking; \
 		buf lint && buf breaking --against $(RELEASED_PROTO); else echo "skipping buf"; fi
 

@@ -4,14 +4,13 @@ import ctypes
 import fcntl
 import mmap
 import os
-import secrets
 import sys
 from weakref import WeakKeyDictionary
 
 from kvstore.core.errors import ConfigError
 from kvstore.core.text import format_size
 
-# Python's mmap module has neither. They are the same on Linux and macOS.
+# Python's mmap module has neither.
 _MAP_FIXED, _PROT_NONE = 0x10, 0
 
 _libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
@@ -23,22 +22,16 @@ _addresses: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
 
 def create_arena(size: int) -> int:
     """A descriptor for `size` bytes."""
-    if sys.platform == "linux":
-        descriptor = os.memfd_create("kvstore-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        try:
-            # Allocated now, so that a shortage is an error here and not a SIGBUS later.
-            os.posix_fallocate(descriptor, 0, size)
-        except OSError as error:
-            os.close(descriptor)
-            raise ConfigError(f"host_memory: no {format_size(size)}: {error.strerror}") from None
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    else:
-        import _posixshmem
-
-        name = f"/kvstore-{secrets.token_hex(8)}"
-        descriptor = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-        _posixshmem.shm_unlink(name)
-        os.ftruncate(descriptor, size)
+    if sys.platform != "linux":
+        raise ConfigError("kvstore's service runs only on Linux")
+    descriptor = os.memfd_create("kvstore-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        # Allocated now, so that a shortage is an error here and not a SIGBUS later.
+        os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        os.close(descriptor)
+        raise ConfigError(f"host_memory: no {format_size(size)}: {error.strerror}") from None
+    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
     return descriptor
 
 
@@ -52,10 +45,9 @@ def map_arena(descriptor: int, size: int, populate: bool = True) -> mmap.mmap:
     # forked child could not find and close.
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     address = _addresses[memory] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
     _map_over(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
-    if hasattr(mmap, "MADV_DONTDUMP"):
-        memory.madvise(mmap.MADV_DONTDUMP)
+    memory.madvise(mmap.MADV_DONTDUMP)
     return memory
 
 

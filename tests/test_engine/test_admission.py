@@ -113,7 +113,8 @@ def test_in_a_stall_only_so_many_requests_are_put_off(admit, store, redis, monke
 def test_nothing_is_promised_from_a_service_that_has_gone(admit, store, service):
     save(store, span(store, 0).keys)
     admission = admit()
-    assert promise(admission, waiting := admission.add("a", 0, span(store, 0), 0)) == 8
+    waiting = admission.add("a", 0, span(store, 0), 0)
+    assert promise(admission, waiting) == 8
     service.kill()
     wait_until(lambda: admission.ready(waiting) == 0)
 
@@ -137,7 +138,8 @@ def test_a_pickled_ticket_loads_a_promised_hit_on_a_rank(admit, store, service, 
     )
     cleanup.callback(rank.close)
     admission = admit()
-    assert promise(admission, waiting := admission.add("a", 0, Span(keys), 0)) == 8
+    waiting = admission.add("a", 0, Span(keys), 0)
+    assert promise(admission, waiting) == 8
     ticket = shards.ticket(waiting.lease, 0, range(2, 8), lambda _, at: list(range(20, 28))[at])
     rank.load("a", pickle.loads(pickle.dumps(ticket)), for_hint=False)
     rank.finish_copies()

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 import signal
-import sys
 import threading
 import traceback
 from contextlib import suppress
@@ -17,7 +16,6 @@ import kvstore
 from support.blocks import SPEC, fetch, outcome, save, tokens, wipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 def in_child(check):
@@ -126,7 +124,6 @@ def test_a_child_does_not_wait_for_its_parents_ranks(open_store, service):
     assert job.result().num_blocks == 2
 
 
-@linux_only
 def test_a_child_holds_no_part_of_the_arena(open_store, service):
     def holds():
         targets = []
@@ -143,7 +140,6 @@ def test_a_child_holds_no_part_of_the_arena(open_store, service):
     in_child(check)
 
 
-@linux_only
 def test_no_core_dump_has_the_arena(open_store, service):
     open_store(service)
     for process in ("self", service.process.pid):

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import vllm
 from pydantic import AfterValidator
 
-from kvstore.config import CacheConfig, Label, Size
+from kvstore.config import CacheConfig
+from kvstore.config.fields import Label, Size
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import DEFAULT_SEED
 from kvstore.core.text import check_name

@@ -1,0 +1,93 @@
+"""What an engine stores, its device pool, and how it attaches to a service."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from kvstore.config.fields import (
+    AddressText,
+    Count,
+    Fraction,
+    Label,
+    Seconds,
+    Size,
+    for_engine,
+    matching,
+    not_bool,
+    one_of,
+    setting,
+)
+from kvstore.core.dtypes import CODES, cache_dtype_name
+from kvstore.core.keys import ALGORITHMS, DEFAULT_SEED
+
+
+def _offload_dtype(value: object) -> str:
+    with suppress(ValueError):
+        if (name := cache_dtype_name(value)) in ("auto", *CODES):
+            return name
+    raise ValueError(f"{value!r} is none of auto, which is lossless, {', '.join(CODES)}")
+
+
+class BlockSettings(BaseModel):
+    block_size: Count = for_engine(16, "Tokens in a block.")
+    cache_dtype: Annotated[str, BeforeValidator(cache_dtype_name)] = for_engine(
+        "auto", "The device pool's dtype. `auto` is the model's."
+    )
+    offload_dtype: Annotated[str, BeforeValidator(_offload_dtype)] = for_engine(
+        "auto", "The dtype in host memory and Redis: `int8`, `fp8`, `fp8_e5m2`, or lossless."
+    )
+    kv_scales: Path | None = for_engine(
+        None, "Scales from `kvstore calibrate`, or a calibrated checkpoint's file or folder."
+    )
+    calculate_kv_scales: bool = for_engine(False, "Compute scales as blocks are stored instead.")
+    prefix_caching_hash_algo: Annotated[str, one_of(ALGORITHMS)] = for_engine(
+        "sha256_cbor", "`sha256`, `sha256_cbor`, `xxhash` or `xxhash_cbor`."
+    )
+    hash_seed: Label = for_engine(DEFAULT_SEED, "What the first block's hash is chained to.")
+    generation: Annotated[int, BeforeValidator(not_bool), Field(ge=0)] = for_engine(
+        0, "Raise it to leave all that is cached behind."
+    )
+    legacy_names: bool = for_engine(
+        False, "Name weights, adapters and quantized caches as the first release did."
+    )
+    enable_prefix_caching: bool = for_engine(True, "If false, all misses and nothing is saved.")
+
+    @model_validator(mode="after")
+    def _check_scales(self) -> Self:
+        if self.kv_scales and self.calculate_kv_scales:
+            raise ValueError("set kv_scales or calculate_kv_scales, not both")
+        if self.offload_dtype != "auto" and not (self.kv_scales or self.calculate_kv_scales):
+            raise ValueError(
+                f"offload_dtype {self.offload_dtype} needs scales: set calculate_kv_scales, or"
+                " kv_scales to a file from `kvstore calibrate`"
+            )
+        return self
+
+
+class PoolSettings(BaseModel):
+    device: Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = (
+        for_engine("auto", "Where the device pool lives. `auto` is CUDA if present, else the CPU.")
+    )
+    num_gpu_blocks_override: Count | None = for_engine(None, "The device pool's size in blocks.")
+    kv_cache_memory_bytes: Size | None = for_engine(None, "The device pool's size in bytes.")
+    gpu_memory_utilization: Fraction = for_engine(
+        0.9, "The pool fills the device up to this share. On the CPU, 1 GiB unless this is set."
+    )
+    device_hint_share: Fraction = for_engine(
+        0.25, "The share of the device pool that unused hints may take from cached blocks."
+    )
+
+
+class AttachSettings(BaseModel):
+    service: AddressText | None = for_engine(
+        None, "The node service to attach to. If unset, a private one is started."
+    )
+    require_service: bool = for_engine(
+        True, "Fail at start if the service is down. If false, miss until it is up."
+    )
+    service_timeout: Seconds = setting(
+        1.0, "The longest wait for the service's answer, and a lookup's default timeout.", "both"
+    )
+    prefetch_timeout: Seconds = setting(5.0, "A prefetch's default timeout.", "both")
