@@ -56,10 +56,12 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
         raise ValueError("give either token ids or keys")
     recipe = None
     if keys is not None:
-        span, origin = read_keys(keys)
+        # Plain bytes among the keys cannot say whether they are salted, so the caller may.
+        (span, origin), is_whole = read_keys(keys), isinstance(keys, BlockKeys)
         keys = span.keys
         if origin:
-            lora, salted = _adapter_of_keys(origin.lora, lora), origin.salted
+            lora = _adapter_of_keys(origin.lora, lora)
+            salted = origin.salted or (salted and bytes in map(type, keys) and not is_whole)
             recipe = types_pb2.Recipe(**vars(origin.recipe))
     media = as_media(chain.get("media", ()))
     prompt = types_pb2.Prompt(
@@ -109,9 +111,12 @@ def put_requests(chain: dict[str, Any], blocks: Iterable[Any]) -> Iterator[block
 
     def requests() -> Iterator[blocks_pb2.PutRequest]:
         yield blocks_pb2.PutRequest(**chain, block_bytes=len(views[0]) if views else 0)
-        for view in views:
-            for start in range(0, len(view), _PIECE_BYTES):
-                yield blocks_pb2.PutRequest(data=bytes(view[start : start + _PIECE_BYTES]))
+        # Small blocks share a message, since each message can cost a round trip.
+        step = max(_PIECE_BYTES // max(sizes | {1}), 1)
+        for first in range(0, len(views), step):
+            data = b"".join(views[first : first + step])
+            for start in range(0, len(data), _PIECE_BYTES):
+                yield blocks_pb2.PutRequest(data=data[start : start + _PIECE_BYTES])
 
     return requests()
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import wait
+from contextlib import suppress
 from typing import Any, Self, Unpack
 
 import grpc
@@ -95,7 +96,8 @@ class Client(BaseClient):
 
     def close(self) -> None:
         # gRPC waits here for any request that is stuck on its way to a frozen service.
-        wait([blocking.on_new_thread(self._channel.close)], self._grace)
+        with suppress(RuntimeError):  # At exit, Python 3.12 starts no thread.
+            wait([blocking.on_new_thread(self._channel.close)], self._grace)
 
     def __enter__(self) -> Self:
         return self

@@ -122,10 +122,12 @@ class Seats(Generic[T]):
 
     def gives_way_to(self, place: Place) -> T | None:
         """The newest of the least urgent, from the party that has most of them, if it must."""
-        priority = max(self._levels)
+        priority = max(self._levels, default=place.priority - 1)
+        if priority < place.priority:
+            return None
         parties = self._levels[priority]
         most = max(parties.values(), key=len)
         has_more = len(most) > len(parties.get(place.party, ())) + 1
-        if priority > place.priority or (priority == place.priority and has_more):
+        if priority > place.priority or has_more:
             return next(reversed(most))
         return None

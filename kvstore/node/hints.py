@@ -83,18 +83,23 @@ class Hints:
 
     def _seat(self, hint: Hint, place: Place) -> None:
         """Less urgent hints are cancelled to make room, or else this one is refused."""
-        while self._is_full_for(hint):
-            if not (displaced := self._seats.gives_way_to(place)):
-                raise LimitError(
-                    f"{len(self._seats)} hints of {self._seated_keys} blocks are waiting, and none"
-                    f" is less urgent: max_prefetches is {self._node.config.max_prefetches}, and"
-                    f" they may have {_MAX_SEATED_KEYS} blocks"
-                )
-            self._unseat(displaced)
-            displaced.cancel()
         self._node.check_seat(place)
-        self._seats.add(hint, place)
-        self._seated_keys += hint.state.total_blocks
+        displaced: dict[Hint, Place] = {}
+        while self._is_full_for(hint) and (other := self._seats.gives_way_to(place)):
+            displaced[other] = self._seats.places[other]
+            self._unseat(other)
+        is_refused = self._is_full_for(hint)
+        for each, its_place in reversed(displaced.items()) if is_refused else [(hint, place)]:
+            self._seats.add(each, its_place)
+            self._seated_keys += each.state.total_blocks
+        if is_refused:
+            raise LimitError(
+                f"{len(self._seats)} hints of {self._seated_keys} blocks are waiting, and too few"
+                f" are less urgent: max_prefetches is {self._node.config.max_prefetches}, and"
+                f" they may have {_MAX_SEATED_KEYS} blocks"
+            )
+        for other in displaced:
+            other.cancel()
 
     def _unseat(self, hint: Hint) -> None:
         if hint in self._seats.places:

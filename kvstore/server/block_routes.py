@@ -26,6 +26,8 @@ _PIECE_BYTES = 1 << 20
 _IDLE_SECONDS = 30.0
 # One that takes longer than this over a block loses the pins on the blocks after it.
 _STALL_SECONDS = 1.0
+# However slow its reader, a Get pins at most this share of the arena at a time.
+_GET_SHARE = 1 / 16
 
 
 class BlockRoutes:
@@ -50,13 +52,14 @@ class BlockRoutes:
             data += request.data
             if received * size + len(data) > len(span) * size:
                 raise ValueError(f"the data is more than the prompt's {len(span)} blocks")
-            while len(data) >= size:
+            request = await _in_time(context.read())
+            # Each batch costs the lower tier a round trip, so small blocks are gathered first.
+            while len(data) >= (size if request is grpc.aio.EOF else max(size, _PIECE_BYTES)):
                 whole = span.cut(received, received + min(len(data) // size, MAX_KEYS))
                 stored = 0 if dropped else await self._store(namespace, whole, data, writes)
                 dropped += 0 if stored else len(whole)
                 received += stored or len(whole)
                 del data[: (stored or len(whole)) * size]
-            request = await _in_time(context.read())
         if data:
             raise ValueError(
                 f"the data ends {len(data)} bytes into a block of {size}. The {received} whole"
@@ -79,30 +82,26 @@ class BlockRoutes:
         node.record_request([namespace], span)
         # A prefix is a success, so the stream ends in time for the caller to get it whole.
         changed, margin = asyncio.Event(), min((context.time_remaining() or 0) / 4, 1)
-
-        def fetch_from(start: int) -> Fetch:
-            fetch = Fetch(node.fetcher, {namespace: EVERY_BLOCK}, chain.cut(start), place, {})
+        step, index = max(int(node.host.size * _GET_SHARE) // namespace.slot_bytes, 1), 0
+        while index < len(chain):
+            stretch, first = chain.cut(index, index + step), index
+            fetch = Fetch(node.fetcher, {namespace: EVERY_BLOCK}, stretch, place, {})
             fetch.start(deadline - time.monotonic(), changed.set, streaming=True)
-            return fetch
+            try:
+                while fetch.chains and index - first < len(stretch):
+                    while index - first == fetch.num_blocks and not fetch.reason:
+                        changed.clear()
+                        await changed.wait()
+                    is_late = margin and context.time_remaining() < margin
+                    if is_late or index - first == fetch.num_blocks:
+                        return
+                    await self._send_block(context, fetch, index - first, index)
+                    index += 1
+            finally:
+                fetch.release()
 
-        fetch, index, position = fetch_from(0), 0, 0
-        try:
-            while position < fetch.num_blocks or not fetch.reason:
-                if position == fetch.num_blocks:
-                    changed.clear()
-                    await changed.wait()
-                    continue
-                if margin and context.time_remaining() < margin:
-                    break
-                kept_pins = await self._send_block(context, fetch, position, index)
-                index, position = index + 1, position + 1
-                if not kept_pins:
-                    fetch, position = fetch_from(index), 0
-        finally:
-            fetch.release()
-
-    async def _send_block(self, context: Any, fetch: Fetch, position: int, index: int) -> bool:
-        """False if the reader stalled, and the whole fetch was released meanwhile."""
+    async def _send_block(self, context: Any, fetch: Fetch, position: int, index: int) -> None:
+        """If the reader stalls, the whole fetch is released meanwhile."""
         node, (chain,) = self._node, fetch.chains
         block = chain.blocks[position]
         data = node.host.view(block, chain.namespace)
@@ -120,7 +119,6 @@ class BlockRoutes:
             node.host.release([block])
         node.stats.host["read_bytes"] += len(data)
         fetch.release_before(position + 1)
-        return bool(fetch.chains)
 
     async def _read_one_chain(self, request: Any) -> tuple[Namespace, Span]:
         target, span = await read_chain(self._node, request)

@@ -21,6 +21,7 @@ Handler = Callable[[Any, Any], Awaitable[Any]]
 
 # A model's name may be a path.
 _MAX_NAME_LENGTH = 4096
+_intake = Intake()
 
 
 def add_service(
@@ -32,8 +33,6 @@ def add_service(
 ) -> None:
     """`routes` has a coroutine for each method. Streams are sent with `context.write`."""
 
-    intake = Intake()
-
     def guard(handler: Handler, parse: Callable[[bytes], Any] | None) -> Handler:
         """With `parse`, the request comes as bytes, so that a refusal costs next to nothing."""
 
@@ -43,7 +42,7 @@ def add_service(
             try:
                 if not parse:
                     return await handler(request, context)
-                with intake.admit(len(request)):
+                with _intake.admit(len(request)):
                     return await handler(parse(request), context)
             except DecodeError:
                 refusal = grpc.StatusCode.INVALID_ARGUMENT, "the request is malformed"

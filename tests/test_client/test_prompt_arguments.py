@@ -102,6 +102,8 @@ def test_copied_keys_keep_their_salt_and_their_recipe(open_store, start_service)
                 lookup(copied(foreign))
             with pytest.raises(kvstore.AccessError):
                 lookup(copied(store.keys(tokens(2))))
+    mixed = [salted[0], bytes(salted[1])]
+    assert service.admin.lookup(keys=mixed, salted=True, engine=store.name).num_blocks == 2
 
 
 def test_ordinary_keys_are_plain_bytes(store):

@@ -110,3 +110,14 @@ def test_a_large_block_evicts_nothing_unless_it_gets_its_room(cleanup, pins):
     else:
         assert large
         assert evicted <= 5 * 320
+
+
+def test_a_search_for_room_goes_on_where_the_last_gave_up(cleanup, monkeypatch):
+    monkeypatch.setattr("kvstore.tiers.host.tier._MAX_SEARCHED", 100)
+    host, small = HostTier(1 << 16, Stats()), namespace_of(64)
+    cleanup.callback(host.close)
+    blocks = [host.publish(host.reserve(small), small, b"%d" % n, None) for n in range(1024)]
+    for block in blocks[:2] + blocks[250:]:
+        host.release([block], used=True)
+    tries = [host.reserve(namespace_of(1024)) for _ in range(3)]
+    assert [bool(block) for block in tries] == [False, False, True]

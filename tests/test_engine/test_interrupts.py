@@ -3,6 +3,7 @@
 import dis
 import itertools
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,18 @@ def test_a_timeout_of_any_number_type_leaves_the_timers_running(open_store, serv
     for timeout in (np.float32(0.05), np.float16(0.05), torch.tensor(0.05), Decimal("0.05"), 0.05):
         job = store.prefetch(store.keys(tokens(2)), timeout=timeout)
         assert wait_until(lambda job=job: job.reason) == "timeout"
+
+
+def test_a_native_handler_for_ctrl_c_outlives_a_stores_call():
+    code = """if True:
+        import faulthandler, signal
+        from kvstore_workers.interrupts import uninterrupted
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        faulthandler.register(signal.SIGINT, chain=False)
+        uninterrupted(lambda: None)()
+        signal.raise_signal(signal.SIGINT)
+    """
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
 def test_timers_outlive_odd_times_and_failing_actions(cleanup, caplog):

@@ -53,6 +53,7 @@ def test_a_reader_that_stalls_pins_one_block_and_can_go_on(cleanup, start_servic
     request = blocks_pb2.GetRequest(**chain_fields(range(512), namespace=namespace))
     stream = blocks_pb2_grpc.BlockServiceStub(channel).Get(request)
     pieces = [next(stream)]
+    assert service.status()["host"]["pinned_bytes"] <= 3 << 20
     wait_until(lambda: service.status()["host"]["pinned_bytes"] == 1 << 20)
     pieces += stream
     assert [(piece.index, piece.data) for piece in pieces] == list(enumerate(blocks))
@@ -109,7 +110,10 @@ def test_long_hints_give_way_before_their_keys_fill_memory(redis, monkeypatch):
             started = [running.start("", target, span, None, 60, 1) for _ in range(2)]
             with pytest.raises(kvstore.LimitError, match="2 hints of 200 blocks"):
                 running.start("", target, span, None, 60, 1)
+            long = Span([number.to_bytes(16) for number in range(200)])
             started.append(running.start("", target, span, None, 60, 0))
+            with pytest.raises(kvstore.LimitError, match="2 hints of 200 blocks"):
+                running.start("", target, long, None, 60, 0)  # The first alone could give way.
             reasons = [(await hint.result()).reason for hint in started]
             assert reasons == ["miss", "cancelled", "miss"]
 

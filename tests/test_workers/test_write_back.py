@@ -2,11 +2,13 @@
 
 import pytest
 
+from kvstore.client import calls
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
 from kvstore.tiers.host.tier import HostTier
+from kvstore.v1 import blocks_pb2
 from kvstore_workers.backlog import Backlog, Delay
-from support.blocks import BLOCK_BYTES, fetch, save, tokens, wipe
+from support.blocks import BLOCK_BYTES, LARGE, fetch, leave_in_redis, save, tokens, wipe
 from support.fleets import ClusterFleet
 from support.servers import wait_until
 
@@ -135,6 +137,36 @@ def test_a_service_that_stops_writes_its_backlog(open_store, start_service, redi
     redis.thaw()
     assert service.process.wait(30) == 0
     assert in_redis(redis, store, keys) == 32
+
+
+def test_a_block_that_breaks_every_write_does_not_take_reads_down(open_store, service, redis):
+    store, large = open_store(service), open_store(service, LARGE, blocks=1)
+    leave_in_redis(store, service, keys := store.keys(tokens(4)))
+    redis.client.config_set("proto-max-bulk-len", "1mb")
+    assert save(large, large.keys(tokens(1))).dropped == 1
+    wait_until(lambda: service.status()["redis"]["errors"] >= 4)
+    assert service.log.count("is down") <= 1
+    assert fetch(store, keys).from_remote == 4
+
+
+def test_a_head_that_keeps_failing_holds_up_no_other_chain(open_store, service, redis):
+    store = open_store(service)
+    stuck, other = store.keys(tokens(2, 1)), store.keys(tokens(2, 2))
+    redis.client.execute_command("ACL", "SETUSER", "default", "-set")
+    for keys in (stuck, other):
+        assert save(store, keys).dropped == 2
+    allowed = [f"~{redis.key(store, key)}" for key in other]
+    redis.client.execute_command("ACL", "SETUSER", "default", f"(+set {' '.join(allowed)})")
+    wait_until(lambda: in_redis(redis, store, other) == 2, 60)
+
+
+def test_a_put_of_small_blocks_reaches_redis_in_a_few_batches(service, redis):
+    fields = {"block_bytes": "1024", "block_size": "16", "hash_algo": "xxhash", "hash_seed": ""}
+    chain = calls.chain_fields(tokens(500), namespace=fields | {"model": "m"})
+    one_by_one = [blocks_pb2.PutRequest(**chain), *[blocks_pb2.PutRequest(data=bytes(1024))] * 500]
+    assert service.admin._blocks.Put(iter(one_by_one), timeout=60).dropped_blocks == 0
+    assert redis.client.info("stats")["total_reads_processed"] < 250
+    assert len(list(calls.put_requests(chain, [bytes(1024)] * 500))) == 2
 
 
 def test_a_backlog_gives_heads_first_and_namespaces_in_turn(cleanup):

@@ -66,16 +66,17 @@ class Backlog:
             self._delays[block] = delay
             self.queues[delay.namespace][block] = None
 
-    def take(self, namespace: Namespace, most: int) -> dict[Block, Delay]:
-        """Remove and return up to `most` blocks, heads first."""
+    def take(self, namespace: Namespace, most: int, heads_first: bool = True) -> dict[Block, Delay]:
+        """Remove and return up to `most` blocks."""
         queue, held = self.queues[namespace], self._host.table(namespace).blocks
         self.queues.move_to_end(namespace)
         taken: dict[Block, Delay] = {}
         while queue and len(taken) < most:
             block = next(iter(queue))
             seen = {block}  # A caller's keys can make parents go round in a circle.
-            while (parent := held.get(block.parent or b"")) in queue and parent not in seen:
-                assert parent
+            while heads_first and (parent := held.get(block.parent or b"")) in queue:
+                if parent is None or parent in seen:
+                    break
                 seen.add(block := parent)
                 queue.move_to_end(block, last=False)
             delay = self.remove(block)

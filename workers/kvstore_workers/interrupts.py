@@ -1,6 +1,7 @@
 """Keeps a Ctrl-C that the program catches from leaving a lock held or a change half made."""
 
 import _signal  # type: ignore[import-not-found]  # The `signal` module's wrappers are slow.
+import ctypes
 import os
 import threading
 from collections.abc import Callable
@@ -46,11 +47,14 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
         ):
             return function(*args, **kwargs)
         _put_off.clear()
+        # Python does not know of a handler that C code has installed, and would lose it.
+        _sigaction(_signal.SIGINT, None, _native_handler)
         try:
             _signal.signal(_signal.SIGINT, _put_off_interrupt)
             return function(*args, **kwargs)
         finally:
             _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            _sigaction(_signal.SIGINT, _native_handler, None)
             if _put_off:
                 raise KeyboardInterrupt
 
@@ -59,6 +63,9 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
 
 _conditions: WeakSet[SafeCondition] = WeakSet()
 _put_off: list[int] = []
+# PyDLL keeps the GIL, which another thread could otherwise hold for milliseconds.
+_sigaction = ctypes.PyDLL(None).sigaction
+_native_handler = ctypes.create_string_buffer(256)
 
 
 def _put_off_interrupt(number: int, _frame: object) -> None:

@@ -19,7 +19,8 @@ _BATCH_BLOCKS = 4096
 _MAX_UNCHECKED_KEYS = 1 << 20
 # A prefix that keeps hitting in host memory is renewed in the tier this often.
 _RENEW_SECONDS = 1.0
-_RETRY_SECONDS = 0.25
+# The pause after a failed write. It doubles while the tier is up and yet takes nothing.
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 4.0
 
 
 class WriteBack:
@@ -52,6 +53,7 @@ class WriteBack:
         self._retries = Backlog(host, self._count_lost)
         self._retrying = False
         self._retry_timer: asyncio.TimerHandle | None = None
+        self._retry_pause = _RETRY_SECONDS
         # Namespaces whose last write failed. They are tried with a single block.
         self._failing: set[Namespace] = set()
         self._unchecked_keys = 0
@@ -167,7 +169,9 @@ class WriteBack:
             most = 1 if probing else self._batch_blocks(namespace)
             if not self._fits(most * namespace.block_bytes):
                 break
-            if batch := backlog.take(namespace, most):
+            # A head that keeps failing must not be the only block that is ever tried.
+            heads_first = not (probing and self._lower.usable)
+            if batch := backlog.take(namespace, most, heads_first):
                 self._retrying |= retry_is_due
                 self._start(namespace, batch, is_retry=retry_is_due)
         if not (self._overflow or self._retries):
@@ -197,10 +201,13 @@ class WriteBack:
         self._retrying &= not is_retry
         if not failed:
             self._failing.discard(namespace)
+            self._retry_pause = _RETRY_SECONDS
         else:
             self._failing.add(namespace)
             if not self._retry_timer and self._failing.issuperset(self._retries.queues):
-                self._retry_timer = self._loop.call_later(_RETRY_SECONDS, self._end_retry_pause)
+                pause = self._retry_pause if self._lower.usable else _RETRY_SECONDS
+                self._retry_timer = self._loop.call_later(pause, self._end_retry_pause)
+                self._retry_pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
         self._queued.difference_update(blocks)
         self.queued_bytes -= len(blocks) * namespace.block_bytes
         self._host.release(blocks)

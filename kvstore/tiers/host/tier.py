@@ -48,6 +48,8 @@ class HostTier:
         self._stats = stats
         self._extents = Extents(size)
         self._places = _Places()
+        # Where the last search for a run gave up, if it did.
+        self._search_from: int | None = None
         self.index = Index(POLICIES[policy](), self._free)
         self.tables: dict[Namespace, Table] = {}
         self.namespaces: dict[str, Namespace] = {}
@@ -136,15 +138,18 @@ class HostTier:
 
     def _find_run(self, near: Block, size: int) -> list[Block]:
         """Neighbours, last first, whose eviction would leave a hole of `size`, if any would."""
-        run = self._search(near, size, {})
+        first = near.slot
+        if self._search_from is not None and self._places.starting_at(self._search_from):
+            first = self._search_from
+        run = self._search(first, size, {})
         if not run and (yielding := self.count_yielding_pins()):
-            run = self._search(near, size, yielding)
+            run = self._search(first, size, yielding)
         return run[::-1]
 
-    def _search(self, first: Block, size: int, yielding: Mapping[Block, int]) -> list[Block]:
+    def _search(self, first: int, size: int, yielding: Mapping[Block, int]) -> list[Block]:
         """Once round the arena. Only pins beyond the `yielding` ones keep a block out of a run."""
-        searched = 0
-        for start, stop in ((first.slot, self.size), (0, min(first.slot + size, self.size))):
+        searched, self._search_from = 0, None
+        for start, stop in ((first, self.size), (0, min(first + size, self.size))):
             offset, run = start, list[Block]()
             while offset < stop and searched < _MAX_SEARCHED:
                 if hole_end := self._extents.end_of_hole(offset):
@@ -157,6 +162,8 @@ class HostTier:
                     if block.pins and block.pins > yielding.get(block, 0):
                         searched += len(run)
                         start, run = offset, []
+                        if searched >= _MAX_SEARCHED:
+                            self._search_from = block.slot
                 if offset - start >= size:
                     return run
         return []

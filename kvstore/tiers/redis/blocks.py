@@ -106,7 +106,7 @@ class RedisBlocks:
                     wire.status()
                 except ReplyError as error:
                     self._topology.follow(server, error, "write", request, Wire.status)
-        server.write_refusal = ""
+        server.note_write()
         return len(lacking)
 
     def delete(self, server: Server, redis_keys: Sequence[bytes]) -> int:

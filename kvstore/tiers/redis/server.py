@@ -34,6 +34,8 @@ class Server:
         self.outage = self.write_refusal = ""
         self.round_trips: deque[float] = deque(maxlen=60)
         self.retired = False
+        # Whether a write has broken its connection, and none has got through since.
+        self._writes_break = False
         # How many calls of each purpose run at once.
         self.lanes: dict[Purpose, int]
         self.lanes = {"lookup": 4, "read": url.width, "write": url.width, "admin": 1, "probe": 1}
@@ -60,6 +62,10 @@ class Server:
         if purpose == "probe" and self.outage:
             log.info("Redis at %s is back", self.name)
             self.outage = ""
+
+    def note_write(self) -> None:
+        """It has taken blocks."""
+        self.write_refusal, self._writes_break = "", False
 
     def require_up(self) -> None:
         if outage := self.outage:
@@ -93,8 +99,9 @@ class Server:
 
     def _record(self, purpose: Purpose, problem: str, refused: bool) -> None:
         self._on_failure(problem)
-        if refused and purpose == "write":
-            # Full or read-only: it still serves what it has.
+        # If it is full or read-only, it still serves what it has. So it does if only writes break,
+        # as on a value that is too large: the probe notices a server that is really down.
+        if purpose == "write" and (refused or self._writes_break):
             if not self.write_refusal:
                 log.warning("Redis at %s refuses writes: %s", self.name, problem)
             self.write_refusal = f"writes are refused: {problem}"
@@ -102,6 +109,7 @@ class Server:
             if not self.outage:
                 log.warning("Redis at %s is down, so it misses: %s", self.name, problem)
             self.outage = problem
+            self._writes_break |= purpose == "write"
         if not refused or problem.startswith("READONLY"):
             # After a failover, a new connection to the same name may reach the new primary.
             self._pool.disconnect(inuse_connections=False)
