@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Protocol
 
 from kvstore.client.link import Link, Listener, Order
@@ -34,13 +35,14 @@ class DeviceHint:
         self.fill: DeviceFill | None = None
         self.ended = False
 
-    def start(self, placement: Placement) -> None:
-        self.fill = DeviceFill(placement, self._report)
+    def start(self, placement: Placement, is_cut_short: bool = False) -> None:
+        """It `is_cut_short` if the engine could never hold all of the order's blocks."""
+        self.fill = DeviceFill(placement, partial(self._report, is_cut_short))
         left = self.order.deadline - time.monotonic()
         # The fetch ends a little early, so that its last batch is on the device in time.
         timeout = max(left - min(left / 10, 0.1), 0)
         self.fill.start(self.link if self.link.usable else None, timeout, self.order.priority)
-        self._report()
+        self._report(is_cut_short)
 
     def end(self, reason: Reason) -> None:
         if self.fill:
@@ -54,9 +56,11 @@ class DeviceHint:
         if self.fill:
             self.fill.end(Reason.CANCELLED)
 
-    def _report(self) -> None:
+    def _report(self, is_cut_short: bool) -> None:
         assert self.fill
-        state = self.fill.state(self.fill.num_blocks, self.fill.reason)
+        at_limit = is_cut_short and self.fill.reason is Reason.COMPLETE
+        reason = Reason.CAPACITY if at_limit else self.fill.reason
+        state = self.fill.state(self.fill.num_blocks, reason)
         if state.reason:
             self._finish(state)
         elif not self.ended:

@@ -58,7 +58,8 @@ class Hint:
         self._deadline = time.monotonic() + timeout
         try:
             if for_device is None or self._node.mode is Mode.OFF:
-                self._set_state("host", await self._fill_host(watched=True))
+                cause = "the service's mode is off" if for_device else ""
+                self._set_state("host", await self._fill_host(watched=True), cause)
                 return
             on_device = await self._fill_devices(for_device, timeout)
             shortfall = on_device.declined

@@ -78,7 +78,7 @@ async def resolve(node: Node, target: Target, prompt: Prompt) -> tuple[Prompt, S
             )
         node.check_request(len(prompt.token_ids) // recipe.block_size, bool(prompt.salt))
         if sum(length for _, _, length in prompt.media) > len(prompt.token_ids) + (1 << 20):
-            raise ValueError("the media reach far past the prompt's end")
+            raise ValueError("the media's lengths add up to far more than the prompt's")
     return await hash_prompt(recipe, with_revision(target, prompt))
 
 
@@ -89,7 +89,9 @@ def with_revision(target: Target, prompt: Prompt) -> Prompt:
     for engine in target.engines:
         revision = revision or engine.adapters.get((name, path), "")
     if not revision:
-        raise NotFoundError(f"no engine here has used adapter {name!r} yet: give its revision")
+        paths = {at for engine in target.engines for known, at in engine.adapters if known == name}
+        advice = f"its path is {min(paths)!r}" if paths else "load it, or give its revision"
+        raise NotFoundError(f"no engine here has used adapter {name!r} at {path!r} yet: {advice}")
     return replace(prompt, lora=(name, path, revision))
 
 

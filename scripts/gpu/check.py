@@ -47,6 +47,8 @@ class Check:
         """Whether the tests and the benchmark can run here."""
         machine = self._run_for_json("machine", [str(HERE / "machine.py")])
         if not machine:
+            # The last line of a traceback names a package that the host lacks.
+            self.problems += (self._results / "machine.log").read_text().strip().splitlines()[-1:]
             return False
         if not machine["versions"]["redis-server"]:
             self.problems.append("redis-server is missing or does not start")

@@ -92,3 +92,20 @@ def test_an_arena_larger_than_the_free_memory_is_refused(tmp_path, files):
 
 def test_the_kernel_would_kill_the_service_first(start_service):
     assert Path(f"/proc/{start_service().process.pid}/oom_score_adj").read_text() == "1000\n"
+
+
+def test_a_hint_that_cannot_land_names_the_cause(open_store, service):
+    store = open_store(service)
+    save(store, store.keys(tokens(3), lora=("sql", "/adapters/sql", "v1")))
+
+    def hint(**options):
+        return service.admin.prefetch(tokens(3), engine=store.name, tier="device", **options)
+
+    def advice():
+        with pytest.raises(kvstore.NotFoundError) as error:
+            hint(lora=("sql", "/adapters/sql/"))
+        return "its path is '/adapters/sql'" in str(error.value)
+
+    wait_until(advice)
+    service.admin.set_mode(Mode.OFF)
+    assert hint().result().detail == "the service's mode is off"

@@ -237,7 +237,7 @@ class PrefixCache:
         placement = self._running[hint] = VllmPlacement(
             self, hint, waiting.lora, bool(self._events)
         )
-        hint.start(placement)
+        hint.start(placement, len(hint.order.span) * placement.key_size > self.blocks.max_tokens)
 
     def _decline_all(self, cause: str) -> None:
         with self._lock:

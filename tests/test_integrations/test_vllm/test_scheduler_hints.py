@@ -552,3 +552,11 @@ def test_hints_among_aborts_preemptions_cancels_and_resets_leak_nothing(
     for job in jobs:
         job.release()
     service.wait_for_no_pins()
+
+
+def test_a_hint_longer_than_the_model_takes_is_not_called_complete(patient, service):
+    engine = patient(service)
+    store(engine, prompt(300))
+    engine.scheduler.connector._scheduler._hint_blocks.max_tokens = 129
+    done = engine.hint(service, prompt(300))
+    assert (done.tier, done.num_tokens, done.reason) == ("device", 128, "capacity")
