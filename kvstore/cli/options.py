@@ -121,8 +121,10 @@ def _add(options: list[Any], command: Command) -> Command:
 
 
 def _items(text: str, option: str, pattern: str, expected: str) -> list[str]:
-    items = []
-    for number, line in enumerate(without_comments(text.lower()), 1):
+    items, lines = [], without_comments(text.lower())
+    if re.search(r"\[\s*\[.*\]\s*,\s*\[", " ".join(lines)):
+        raise ValueError(f"{option} has a batch of several prompts: give one")
+    for number, line in enumerate(lines, 1):
         for word in re.findall(r"""[^\s,;\[\]"']+""", line):
             if not (match := re.fullmatch(pattern, word)):
                 raise ValueError(f"{option}, line {number}: {word[:80]!r} is not {expected}")

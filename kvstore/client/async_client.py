@@ -56,7 +56,7 @@ class AsyncClient(BaseClient):
         timeout: float = 60.0,
         **chain: Unpack[Chain],
     ) -> PutResult:
-        requests = calls.put_requests(calls.chain_fields(token_ids, **chain), blocks)
+        requests = calls.put_requests(calls.block_fields(token_ids, **chain), blocks)
         reply = await self._call(self._blocks.Put, requests, check_timeout(timeout, 60.0))
         return PutResult(num_blocks=reply.num_blocks, dropped=reply.dropped_blocks)
 
@@ -68,7 +68,7 @@ class AsyncClient(BaseClient):
         **chain: Unpack[Chain],
     ) -> list[bytes]:
         timeout = check_timeout(timeout, 60.0)
-        fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
+        fields = calls.block_fields(token_ids, **chain) | calls.timeout_field(timeout)
         pieces = self._stream(self._blocks.Get, blocks_pb2.GetRequest(**fields), timeout)
         return calls.join_pieces([piece async for piece in pieces])
 

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
+from kvstore.core.fingerprint import fingerprint_files
 from kvstore.core.keys import (
     UNORDERED,
     BlockKeys,
@@ -74,6 +75,17 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
         media=[{"id": i, "offset": at, "length": n} for i, at, n in media],
     )
     return {"target": target, "prompt": prompt}
+
+
+def block_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dict[str, Any]:
+    """As `chain_fields`, for a caller who handles KV: its own adapter's files name the revision.
+
+    The service would take the revision that an engine last used, which may be an older one.
+    """
+    fields = chain_fields(token_ids, **chain)
+    if (lora := fields["prompt"].lora).path and not lora.revision:
+        lora.revision = fingerprint_files(lora.path) or ""
+    return fields
 
 
 def _adapter_of_keys(made_for: Lora | None, given: Lora | None) -> Lora | None:

@@ -69,7 +69,7 @@ class Client(BaseClient):
         **chain: Unpack[Chain],
     ) -> PutResult:
         """Store bytes-like `blocks` as the chain's first ones, down to the lowest tier."""
-        requests = calls.put_requests(calls.chain_fields(token_ids, **chain), blocks)
+        requests = calls.put_requests(calls.block_fields(token_ids, **chain), blocks)
         reply = self._call(self._blocks.Put, requests, check_timeout(timeout, 60.0))
         return PutResult(num_blocks=reply.num_blocks, dropped=reply.dropped_blocks)
 
@@ -82,7 +82,7 @@ class Client(BaseClient):
     ) -> list[bytes]:
         """The longest prefix that is ready in time."""
         timeout = check_timeout(timeout, 60.0)
-        fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
+        fields = calls.block_fields(token_ids, **chain) | calls.timeout_field(timeout)
         pieces = self._stream(self._blocks.Get, blocks_pb2.GetRequest(**fields), timeout)
         return calls.join_pieces(pieces)
 

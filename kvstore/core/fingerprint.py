@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import struct
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +20,10 @@ log = logging.getLogger(__name__)
 
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
 _CONFIGS = {"config.json", "adapter_config.json", "params.json"}
+# The first release left these out.
+_OTHER_FILES = re.compile(
+    r".*\.(ckpt|npz|distcp)|.*quant.*config\.json|(modeling|configuration).*\.py"
+)
 # A larger file's digest is kept on disk. With `sampled`, only parts of such a file are read.
 _SMALL_FILE_BYTES = 16 << 20
 _SAMPLE_BYTES = 4096
@@ -49,9 +54,11 @@ def fingerprint_files(path: str | os.PathLike[str], sampled: bool = False) -> st
     root = Path(path)
     try:
         files = [root] if root.is_file() else sorted(root.iterdir())
+        others = [] if sampled else [file for file in files if _OTHER_FILES.fullmatch(file.name)]
         files = [file for file in files if file.suffix in _SUFFIXES or file.name in _CONFIGS]
         if not any(file.suffix in _SUFFIXES for file in files):
             return None
+        files += others
         # An adapter has two files and is checked for each request, so it gets no threads.
         with ThreadPoolExecutor(_READING_THREADS, "kvstore-fingerprint") as pool:
             each: Callable[..., Iterator[bytes]] = pool.map if len(files) > 2 else map

@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from numbers import Integral
 from typing import Any, Self
 
 from kvstore.client.link import Link
@@ -108,7 +109,7 @@ class BaseStore:
         self.close()
 
     def _check_prefetch(self, timeout: float | None, priority: int) -> float:
-        if type(priority) is not int or not -(1 << 31) <= priority < 1 << 31:
+        if not isinstance(priority, Integral) or not -(1 << 31) <= int(priority) < 1 << 31:
             raise ValueError(f"a priority is a 32-bit integer, not {priority!r}")
         self._core.collect_abandoned()
         return check_timeout(timeout, self.config.prefetch_timeout)

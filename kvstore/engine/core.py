@@ -191,8 +191,8 @@ class Core:
         if revision is None and name not in self._unknown_adapters:
             self._unknown_adapters.add(name)
             log.warning(
-                "adapter %r has no revision and no files at %r, so no other engine shares its"
-                " blocks: pass lora=(name, path, revision)",
+                "adapter %r has no revision and no weights directly in %r, so no other engine"
+                " shares its blocks: pass lora=(name, path, revision)",
                 name,
                 path,
             )

@@ -19,7 +19,7 @@ class DevicePrefetch(Prefetch[Lease]):
         # A hit that the ranks agree on cannot be taken back on one of them.
         kind = Kind.LEASE if self.together else Kind.PREFETCH
         give_way = partial(self.end, Reason.CAPACITY)
-        placement = PoolPlacement(core, pool, span, priority, kind, give_way)
+        placement = PoolPlacement(core, pool, span, self.priority, kind, give_way)
         self._pool, self._claim = pool, placement.claim
         self._fill = DeviceFill(placement, self._on_change)
 

@@ -32,7 +32,7 @@ class Prefetch(ABC, Generic[L]):
     """
 
     def __init__(self, core: Core, span: Span, priority: int, together: bool) -> None:
-        self.core, self.span, self.priority, self.together = core, span, priority, together
+        self.core, self.span, self.priority, self.together = core, span, int(priority), together
         self.reason: Reason | None = None
         self.num_blocks = 0
         self.ended = False

@@ -101,6 +101,8 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
 async def _clear_lower(node: Node, namespace_id: str | None) -> int:
     if not (node.lower and node.writer):
         return 0
+    if not node.lower.usable:  # Before the blocks that wait to be written are given up.
+        raise UnavailableError(f"{node.lower.name} is down: {node.lower.status()['problem']}")
     if not await node.writer.drain(node.config.drain_timeout):
         raise UnavailableError(
             f"earlier writes to {node.lower.name} are still under way: try again"

@@ -81,6 +81,7 @@ def test_errors_are_one_line(store, service):
         (("lookup", "--tokens-file", "/nowhere"), "cannot read /nowhere"),
         (("pin", *prompt(1), "--ttl", "soon"), "not a duration"),
         (("clear",), "--namespace ID or --all"),
+        (("lookup", "--model", "m", "--tokens", "[[1, 2], [3, 4]]"), "several prompts"),
         (("clear", "--namespace", "*", "--yes"), "no namespace '*'"),
         (("unpin", "x"), "no pin 'x'"),
         (("mode", "half"), "read-only"),

@@ -68,6 +68,29 @@ def test_small_files_keep_their_released_name_and_large_ones_have_it_when_sample
     assert kvstore.weights_revision(large, sampled=True) == RELEASED[LARGE]
 
 
+@pytest.mark.parametrize("name", ["hf_quant_config.json", "modeling_tiny.py", "extra.npz"])
+def test_a_revision_covers_quantizer_settings_and_model_code(tmp_path, name):
+    folder = write_weights(tmp_path, SMALL)
+    (tmp_path / name).write_text("1")
+    first = kvstore.weights_revision(folder)
+    (tmp_path / name).write_text("2")
+    assert kvstore.weights_revision(folder) != first
+    assert kvstore.weights_revision(folder, sampled=True) == RELEASED[SMALL]
+
+
+def test_a_client_puts_a_retrained_adapters_blocks_under_its_new_files(
+    tmp_path, open_store, service
+):
+    store, lora = open_store(service), ("sql", write_weights(tmp_path / "adapter", SMALL))
+    save(store, store.keys(tokens(1), lora=lora))
+    chain = {"token_ids": tokens(1), "lora": lora, "engine": store.name}
+    (old,) = service.admin.get(**chain)
+    write_weights(tmp_path / "adapter", SMALL, tuned=[1])
+    assert service.admin.get(**chain) == []
+    service.admin.put([bytes(len(old))], **chain)
+    assert service.admin.get(**chain | {"lora": (*lora, RELEASED[SMALL])}) == [old]
+
+
 def test_legacy_names_find_an_adapters_released_blocks(tmp_path, open_store, service):
     lora = "sql", write_weights(tmp_path / "adapter")
     released = open_store(service)

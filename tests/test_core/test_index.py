@@ -109,7 +109,7 @@ def test_a_large_block_evicts_nothing_unless_it_gets_its_room(cleanup, pins):
         assert len(eviction_order(host.index)) == 4096 - 16
     else:
         assert large
-        assert evicted <= 5 * 320
+        assert evicted <= 3 * 320
 
 
 def test_a_search_for_room_goes_on_where_the_last_gave_up(cleanup, monkeypatch):

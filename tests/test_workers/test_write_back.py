@@ -2,6 +2,7 @@
 
 import pytest
 
+import kvstore
 from kvstore.client import calls
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
@@ -126,6 +127,17 @@ def test_unwritten_blocks_obey_the_operator(open_store, service, redis, order):
     assert in_redis(redis, store, old) == 0
 
 
+def test_a_clear_that_fails_gives_up_no_waiting_block(open_store, service, redis):
+    store = open_store(service)
+    redis.kill()
+    service.wait_for_redis(healthy=False)
+    save(store, keys := store.keys(tokens(8)))
+    with pytest.raises(kvstore.UnavailableError, match="Redis is down"):
+        service.admin.clear(None, ["remote"])
+    redis.start()
+    wait_until(lambda: in_redis(redis, store, keys) == 8)
+
+
 def test_a_service_that_stops_writes_its_backlog(open_store, start_service, redis):
     service = start_service(redis_url=redis.url, max_write_queue=8 * BLOCK_BYTES, redis_timeout=60)
     store = open_store(service)
@@ -139,7 +151,8 @@ def test_a_service_that_stops_writes_its_backlog(open_store, start_service, redi
     assert in_redis(redis, store, keys) == 32
 
 
-def test_a_block_that_breaks_every_write_does_not_take_reads_down(open_store, service, redis):
+def test_a_block_that_breaks_every_write_does_not_take_reads_down(open_store, start_service, redis):
+    service = start_service(redis_url=redis.url, host_memory="16MiB")
     store, large = open_store(service), open_store(service, LARGE, blocks=1)
     leave_in_redis(store, service, keys := store.keys(tokens(4)))
     redis.client.config_set("proto-max-bulk-len", "1mb")

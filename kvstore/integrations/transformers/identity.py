@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,7 +20,9 @@ def model_name(model: Any) -> str:
 
 
 def unsafe_mode(model: Any) -> str | None:
-    if model.training:
+    # An adapter that is added after `eval()` comes in training mode.
+    dropouts = (each for each in model.modules() if isinstance(each, torch.nn.Dropout))
+    if model.training or any(each.training and each.p for each in dropouts):
         return "dropout would change the KV: call model.eval() first"
     if torch.is_autocast_enabled(model.device.type):
         return "autocast would change the KV: load the model in that dtype instead"
@@ -44,7 +48,8 @@ def hash_model(model: Any, legacy: bool = False) -> str:
     )
     # Some of what the first release stored for an activated LoRA is wrong, so it is never read.
     legacy = legacy and not adapters.invocations(model)
-    if not legacy and (settings := adapters.settings_outside_weights(model)):
+    settings = [*adapters.settings_outside_weights(model), *_unusual_state(model)]
+    if settings and not legacy:
         digest.update(json.dumps(settings, skipkeys=True, default=_stable_form).encode())
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, torch.Tensor):
@@ -68,6 +73,25 @@ def weights_state(model: Any) -> object:
     return versions, adapters.adapter_state(model)
 
 
+def _unusual_state(model: Any) -> Iterator[object]:
+    """What changes the KV and is not a tensor of `state_dict`. Most models have none of it."""
+    for name, value in model.state_dict().items():
+        if isinstance(value, tuple):  # torch's quantized layers pack their weights so.
+            yield name, value
+    for name, module in model.named_modules():
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            with suppress(TypeError, AttributeError):  # A vision tower's is not made from a config.
+                # `model.to(dtype)` rounds the frequencies, and `from_pretrained(dtype=)` does not.
+                for key, usual in type(module)(module.config).named_buffers():
+                    ours = module.get_buffer(key)
+                    if not torch.allclose(ours.cpu().float(), usual.cpu().float(), atol=0):
+                        yield name, key, ours
+    config = model.config.get_text_config(decoder=True)
+    # sdpa ignores the cap, and the other kinds of attention apply it.
+    if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation != "sdpa":
+        yield "softcapping"
+
+
 def _bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
@@ -75,5 +99,7 @@ def _bytes(tensor: torch.Tensor) -> memoryview:
 def _stable_form(value: object) -> object:
     """For JSON, and the same in every process: no addresses, and no set's order."""
     if isinstance(value, torch.Tensor):
-        return xxhash.xxh3_128_hexdigest(_bytes(value.to_dense()))
+        return xxhash.xxh3_128_hexdigest(
+            _bytes(value.dequantize() if value.is_quantized else value.to_dense())
+        )
     return sorted(map(str, value)) if isinstance(value, set) else type(value).__name__

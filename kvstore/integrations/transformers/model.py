@@ -103,7 +103,8 @@ class CachedModel:
     @torch.no_grad()
     def generate(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
+        generation_config: Any = None,
         *,
         salt: str | None = None,
         prefetch_timeout: float | None = None,
@@ -118,6 +119,10 @@ class CachedModel:
             if identity.weights_state(self.model) != self._weights:
                 raise ValueError("the weights or adapters have changed: make a new CachedModel")
             self.last_hits, self.finish_reasons = [], []
+            if generation_config is not None:
+                arguments["generation_config"] = generation_config
+            if input_ids is None and (input_ids := arguments.pop("inputs", None)) is None:
+                return self.model.generate(**arguments)  # It has no tokens to look up.
             call = Call(self.model, input_ids, arguments)
             invoked_at = adapters.invoked_at(input_ids, self._invocations)
             if reason := self._reason_to_skip(call, invoked_at is not None):

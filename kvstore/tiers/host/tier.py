@@ -13,7 +13,7 @@ from kvstore.tiers.host.extents import Extents
 
 # Eviction follows the policy for this many times the room needed, before a run of
 # neighbours goes instead.
-_PATIENCE = 4
+_PATIENCE = 2
 # The search for such a run holds up the event loop, so it gives up after this many blocks.
 _MAX_SEARCHED = 1 << 16
 

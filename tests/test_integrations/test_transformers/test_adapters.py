@@ -126,6 +126,13 @@ def test_legacy_names_find_what_was_stored_without_those_settings(wrap, monkeypa
     assert blocks == 0 or hit() == 0
 
 
+def test_an_adapter_added_after_eval_is_refused_for_its_dropout(wrap):
+    model = adapt(lora())
+    model.add_adapter("other", lora(lora_dropout=0.3))
+    with pytest.raises(ValueError, match="eval"):
+        wrap(model)
+
+
 def test_choosing_adapters_for_one_call_skips_the_cache(wrap):
     cached = wrap(adapt(lora()))
     choices = ({"adapter_names": ["__base__"]}, {}, {"adapter_names": ["__base__"]}, {})
