@@ -16,12 +16,12 @@ from .core.fingerprint import weights_revision as weights_revision
 from .core.keys import BlockKeys as BlockKeys
 from .core.keys import RequestKeys as RequestKeys
 from .core.keys import block_keys as block_keys
-from .core.reason import Reason as Reason
 from .core.results import EngineInfo as EngineInfo
 from .core.results import FlushResult as FlushResult
 from .core.results import LookupResult as LookupResult
 from .core.results import PrefetchResult as PrefetchResult
 from .core.results import PutResult as PutResult
+from .core.results import Reason as Reason
 from .core.spec import KVSpec as KVSpec
 from .core.spec import LayerGroup as LayerGroup
 from .core.version import __version__ as __version__

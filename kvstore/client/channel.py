@@ -131,7 +131,9 @@ class Channel:
                 return
             if not self._unsent_bytes:
                 try:
-                    data = data[self._socket.send(data, socket.MSG_DONTWAIT | _NO_SIGNAL) :]
+                    data = data[
+                        self._socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :
+                    ]
                 except BlockingIOError:
                     pass
                 except OSError:
@@ -169,7 +171,7 @@ class Channel:
                     data, self._unsent = b"".join(self._unsent), []
                 if not data:
                     return
-                self._socket.sendall(data, _NO_SIGNAL)
+                self._socket.sendall(data, socket.MSG_NOSIGNAL)
 
     def _read(self, on_notice: Callable[[str, Any], None], on_close: Callable[[], None]) -> None:
         with suppress(OSError):
@@ -211,7 +213,6 @@ class Channel:
                         del self._waiting[message.id]
 
 
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _channels: WeakSet[Channel] = WeakSet()
 
 

@@ -9,48 +9,13 @@ from kvstore.client.channel import Channel
 from kvstore.core.errors import LimitError
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
-from kvstore.core.namespace import Namespace
-from kvstore.core.prompt import Prompt
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
+from kvstore.core.session import Identity, Order, Shard
 from kvstore.core.version import __version__
 from kvstore.v1 import session_pb2 as pb
 from kvstore.v1 import types_pb2
 from kvstore.wire import framing
 from kvstore.wire.convert import MODE_FROM_WIRE, REASON_TO_WIRE, prompt_from_wire, reason_from_wire
-
-
-@dataclass(frozen=True)
-class Identity:
-    """One rank of an engine. With no rank or namespaces, a scheduler that acts for the ranks."""
-
-    engine: str
-    num_ranks: int
-    rank: int | None = None
-    namespaces: tuple[Namespace, ...] = ()
-    has_device_pool: bool = False
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Whose blocks a request is about."""
-
-    rank: int
-    namespace_id: str
-
-
-@dataclass(frozen=True)
-class Order:
-    """A router's hint, which the service passes on to whoever owns the device's blocks."""
-
-    id: str
-    span: Span
-    # Filled in only for a scheduler.
-    prompt: Prompt
-    # In time.monotonic().
-    deadline: float
-    priority: int
-    pin_seconds: float
 
 
 class Listener:

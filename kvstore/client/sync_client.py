@@ -12,8 +12,7 @@ from google.protobuf.message import Message
 from kvstore.client import blocking, calls
 from kvstore.client.base_client import BaseClient
 from kvstore.client.calls import Chain
-from kvstore.core.reason import Reason
-from kvstore.core.results import EngineInfo, LookupResult, PrefetchResult, PutResult
+from kvstore.core.results import EngineInfo, LookupResult, PrefetchResult, PutResult, Reason
 from kvstore.core.text import check_timeout
 from kvstore.v1 import blocks_pb2, cache_pb2
 from kvstore.wire.convert import state_from_wire, to_plain

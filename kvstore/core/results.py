@@ -1,8 +1,17 @@
 """What calls return."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
-from kvstore.core.reason import Reason
+
+class Reason(StrEnum):
+    """Why a prefetch ended. Whatever the reason, its ready prefix is good to use."""
+
+    COMPLETE = "complete"
+    MISS = "miss"
+    TIMEOUT = "timeout"
+    CANCELLED = "cancelled"
+    CAPACITY = "capacity"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum, auto
@@ -98,21 +99,37 @@ class Turns(Generic[T]):
 
 
 class Seats(Generic[T]):
-    """Those who hold one of a limited number of seats."""
+    """A limit on how many run at once, and on their total weight. One alone may weigh more."""
 
-    def __init__(self) -> None:
-        self.places: dict[T, Place] = {}
+    def __init__(self, most: int, most_weight: float = math.inf) -> None:
+        self.most, self.most_weight, self.weight = most, most_weight, 0
+        self.seated: dict[T, tuple[Place, int]] = {}
         self._levels: dict[int, dict[Party, dict[T, None]]] = {}
 
-    def __len__(self) -> int:
-        return len(self.places)
+    def is_full(self, weight: int = 0) -> bool:
+        too_heavy = bool(self.seated) and self.weight + weight > self.most_weight
+        return too_heavy or len(self.seated) >= self.most
 
-    def add(self, item: T, place: Place) -> None:
-        self.places[item] = place
-        self._levels.setdefault(place.priority, {}).setdefault(place.party, {})[item] = None
+    def has_seat_for(self, place: Place) -> bool:
+        return not self.is_full() or self._gives_way_to(place) is not None
+
+    def take(self, item: T, place: Place, weight: int = 0) -> list[T] | None:
+        """Seat it, and return those who had to leave for it. None if it is refused."""
+        left: dict[T, tuple[Place, int]] = {}
+        while self.is_full(weight):
+            if (other := self._gives_way_to(place)) is None:
+                for each, seat in reversed(left.items()):
+                    self._add(each, *seat)
+                return None
+            left[other] = self.seated[other]
+            self.discard(other)
+        self._add(item, place, weight)
+        return list(left)
 
     def discard(self, item: T) -> None:
-        if place := self.places.pop(item, None):
+        if item in self.seated:
+            place, weight = self.seated.pop(item)
+            self.weight -= weight
             parties = self._levels[place.priority]
             del parties[place.party][item]
             if not parties[place.party]:
@@ -120,14 +137,17 @@ class Seats(Generic[T]):
             if not parties:
                 del self._levels[place.priority]
 
-    def gives_way_to(self, place: Place) -> T | None:
+    def _add(self, item: T, place: Place, weight: int) -> None:
+        self.seated[item] = place, weight
+        self.weight += weight
+        self._levels.setdefault(place.priority, {}).setdefault(place.party, {})[item] = None
+
+    def _gives_way_to(self, place: Place) -> T | None:
         """The newest of the least urgent, from the party that has most of them, if it must."""
-        priority = max(self._levels, default=place.priority - 1)
-        if priority < place.priority:
-            return None
+        priority = max(self._levels)
         parties = self._levels[priority]
         most = max(parties.values(), key=len)
         has_more = len(most) > len(parties.get(place.party, ())) + 1
-        if priority > place.priority or has_more:
+        if priority > place.priority or (priority == place.priority and has_more):
             return next(reversed(most))
         return None

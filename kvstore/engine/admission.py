@@ -15,7 +15,7 @@ from functools import partial
 from kvstore.client.link import HostLease, Link
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
-from kvstore.core.reason import Reason
+from kvstore.core.results import Reason
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.pace import LEAST_WAIT, Pace
 from kvstore.engine.shards import Shards

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kvstore.client.link import Identity, Link, Listener
+from kvstore.client.link import Link, Listener
 from kvstore.config import CacheConfig, settings_of
 from kvstore.core.address import Address
 from kvstore.core.errors import KVStoreError, UnavailableError
 from kvstore.core.mode import Mode
+from kvstore.core.session import Identity
 from kvstore.engine.private_service import PrivateService
 
 log = logging.getLogger(__name__)

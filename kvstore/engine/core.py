@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kvstore.client.link import Identity, Shard
 from kvstore.config import CacheConfig, private_host_memory
 from kvstore.core.address import Address
 from kvstore.core.arena import map_arena
@@ -21,6 +20,7 @@ from kvstore.core.keys import Lora, Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import Reach
 from kvstore.core.results import FlushResult
+from kvstore.core.session import Identity, Shard
 from kvstore.core.spec import KVSpec
 from kvstore.core.text import check_name
 from kvstore.engine.attachment import Attachment

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from kvstore.client.link import HostLease, Link, Shard
+from kvstore.client.link import HostLease, Link
 from kvstore.core.keys import Span
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
+from kvstore.core.session import Shard
 
 
 class Placement(Protocol):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
-from kvstore.client.link import Link, Listener, Order
+from kvstore.client.link import Link, Listener
 from kvstore.core.kept_hints import KeptHints
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
+from kvstore.core.session import Order
 from kvstore.engine.device_fill import DeviceFill, Placement
 from kvstore_workers.timers import Timer, Timers
 

@@ -3,8 +3,7 @@
 from functools import partial
 
 from kvstore.core.keys import Span
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
 from kvstore.engine.core import Core
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.job import Prefetch

@@ -4,8 +4,7 @@ from typing import Self
 
 from kvstore.client.link import HostLease
 from kvstore.core.keys import Span
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
 from kvstore.engine.core import Core
 from kvstore.engine.job import Prefetch
 from kvstore.engine.load import Load

@@ -12,8 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
 from kvstore.engine.core import Core
 from kvstore_workers.interrupts import uninterrupted
 from kvstore_workers.timers import Timer

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from kvstore.client.link import Shard
 from kvstore.core.keys import Span
-from kvstore.core.reason import Reason
+from kvstore.core.results import Reason
+from kvstore.core.session import Shard
 from kvstore.engine.core import Core
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.device_hints import DeviceHint

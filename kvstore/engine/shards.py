@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from kvstore.client.link import HostLease, Shard
+from kvstore.client.link import HostLease
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import ceil_div
+from kvstore.core.session import Shard
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.turns import Callers, Place
+from kvstore.node.engines import Target
+from kvstore.node.fetch import Query
 from kvstore.node.hint import Hint
 from kvstore.node.node import Node
 from kvstore.node.status import describe_pin
-from kvstore.node.targets import Target, find_namespace, remote_namespaces
+from kvstore.node.targets import find_namespace, remote_namespaces
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +64,8 @@ async def pin(
         if any(chains):  # Otherwise an earlier pin of this prompt stays as it is.
             node.holds.add_pin(name, chains, lifetime)
 
-    hint = Hint(node, name, target, span, Place(party=Callers.HINTS), keep)
-    await hint.run(timeout)
+    hint = Hint(node, name, Query(target, span, Place(party=Callers.HINTS), timeout), keep)
+    await hint.run()
     if not hint.state.num_blocks:
         raise NotFoundError(f"no block of the prompt could be had ({hint.state.reason}) to pin")
     pinned = describe_pin(name, node.holds.pins[name])

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvstore.core.reason import Reason
+from kvstore.core.results import Reason
 
 Verdict = tuple[int, Reason]
 

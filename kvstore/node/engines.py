@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvstore.core.errors import ConflictError, NotFoundError, UnavailableError
-from kvstore.core.keys import Span
+from kvstore.core.keys import Recipe
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
-from kvstore.core.prompt import Prompt
-from kvstore.core.reason import Reason
+from kvstore.core.results import Reason
+from kvstore.core.session import Order
 from kvstore.core.text import suggest
 from kvstore.node.agreement import Agreement
 
@@ -32,24 +32,11 @@ class Progress:
 class RankControl(Protocol):
     """What the service can tell a rank's process, or a scheduler's. None of it waits."""
 
-    def order(
-        self,
-        order_id: str,
-        span: Span,
-        prompt: Prompt | None,
-        timeout: float,
-        priority: int,
-        on_progress: Callable[[Progress], None],
-    ) -> None: ...
-
+    def order(self, order: Order, on_progress: Callable[[Progress], None]) -> None: ...
     def end_order(self, order_id: str, release: bool) -> None: ...
-
     def clear_pool(self) -> None: ...
-
     def rank_replaced(self) -> None: ...
-
     def evicted(self, keys: list[bytes]) -> None: ...
-
     def send_settings(self, mode: Mode) -> None: ...
 
 
@@ -94,6 +81,18 @@ class Engine:
         self.adapters[name, path] = revision
         if len(self.adapters) > MAX_ADAPTERS:
             del self.adapters[next(iter(self.adapters))]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The namespaces that a caller means, and the engines that use them."""
+
+    namespaces: list[Namespace]
+    engines: list[Engine]
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.namespaces[0].recipe
 
 
 class Engines:

@@ -9,8 +9,9 @@ from kvstore.core.namespace import Namespace
 from kvstore.core.prompt import Prompt
 from kvstore.core.reach import EVERY_BLOCK, longest_hit
 from kvstore.core.turns import Place
+from kvstore.node.engines import Target
 from kvstore.node.node import Node
-from kvstore.node.targets import Target, hash_prompt, remote_namespaces, resolve, with_revision
+from kvstore.node.targets import hash_prompt, remote_namespaces, resolve, with_revision
 
 _MAX_NEIGHBOURS = 64
 # These follow from other fields, so they are named only when nothing else differs.

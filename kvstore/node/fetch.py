@@ -3,19 +3,30 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kvstore.core.index import Block
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import EVERY_BLOCK, ceil_div
-from kvstore.core.reason import Reason
+from kvstore.core.results import Reason
 from kvstore.core.stats import Stats
 from kvstore.core.tiers import HostMemory, LowerTier
 from kvstore.core.turns import Place, Seats
-from kvstore.node.survey import Reaches, Survey
+from kvstore.node.engines import Target
+from kvstore.node.survey import Survey, reaches_of
 from kvstore_workers.prefetch import Chain, Prefetcher
 from kvstore_workers.write_back import WriteBack
+
+
+@dataclass(frozen=True)
+class Query:
+    """What a fetch or a hint asks for, how urgently, and for how many seconds."""
+
+    target: Target
+    span: Span
+    place: Place
+    timeout: float
 
 
 @dataclass
@@ -27,17 +38,13 @@ class Fetcher:
     prefetcher: Prefetcher
     writer: WriteBack | None
     stats: Stats
-    max_seats: int
-    seats: "Seats[Fetch]" = field(default_factory=Seats)
+    seats: "Seats[Fetch]"
     # While it is false, every fetch is a miss.
     enabled: bool = True
 
-    def has_seat_for(self, place: Place) -> bool:
-        return len(self.seats) < self.max_seats or bool(self.seats.gives_way_to(place))
-
     def abandon(self, concerns: Callable[[Namespace], bool]) -> None:
         """End these namespaces' fetches, and throw away what is on its way for them."""
-        for fetch in list(self.seats.places):
+        for fetch in list(self.seats.seated):
             if any(map(concerns, fetch.reaches)):
                 fetch.stop(Reason.CANCELLED)
         self.prefetcher.discard_reads(concerns)
@@ -48,15 +55,16 @@ class Fetch:
 
     With full attention the hit grows as blocks arrive. With a window or a recurrent state, the
     hit's end decides which blocks are needed, so `num_blocks` stays 0 until the end. Such a fetch
-    also surveys `others`, the namespaces of the engine's other ranks, to aim where they do.
+    also surveys the engine's other ranks, to aim where they do. `every_block` ignores windows.
     """
 
-    def __init__(
-        self, fetcher: Fetcher, reaches: Reaches, span: Span, place: Place, others: Reaches
-    ) -> None:
-        self._fetcher, self.reaches, self.span, self._place = fetcher, reaches, span, place
-        self._grows = all(reach == EVERY_BLOCK for reach in (*reaches.values(), *others.values()))
-        self._surveyed = reaches if self._grows else {**reaches, **others}
+    def __init__(self, fetcher: Fetcher, query: Query, every_block: bool = False) -> None:
+        self._fetcher, self.span, self._place = fetcher, query.span, query.place
+        self._timeout, ours = query.timeout, query.target.namespaces
+        ranks = [*ours, *(each for engine in query.target.engines for each in engine.namespaces)]
+        self._grows = every_block or all(each.reach == EVERY_BLOCK for each in ranks)
+        self.reaches = {each: EVERY_BLOCK if self._grows else each.reach for each in ours}
+        self._surveyed = self.reaches if self._grows else reaches_of(ranks)
         # One for each namespace. They hold the blocks that a hit of `_goal` keys needs.
         self.chains: list[Chain] = []
         self._goal = self.num_blocks = 0
@@ -67,9 +75,7 @@ class Fetch:
         self._asking: asyncio.Task[None] | None = None
         self._started, self._streaming = time.monotonic(), False
 
-    def start(
-        self, timeout: float, on_progress: Callable[[], None], streaming: bool = False
-    ) -> None:
+    def start(self, on_progress: Callable[[], None], streaming: bool = False) -> None:
         """Pins what host memory has, which may end it. `on_progress` tells only of later changes.
 
         A `streaming` holder releases blocks as it goes.
@@ -83,17 +89,14 @@ class Fetch:
             self.stop(Reason.COMPLETE)
         elif not (fetcher.lower and fetcher.lower.usable) or is_private:
             self.stop(Reason.MISS)
-        elif timeout <= 0:
+        elif self._timeout <= 0:
             self.stop(Reason.TIMEOUT)
-        elif not fetcher.has_seat_for(self._place):
+        elif (displaced := fetcher.seats.take(self, self._place)) is None:
             self.stop(Reason.CAPACITY)
         else:
-            if len(fetcher.seats) >= fetcher.max_seats:
-                displaced = fetcher.seats.gives_way_to(self._place)
-                assert displaced
-                displaced.stop(Reason.CAPACITY)
-            fetcher.seats.add(self, self._place)
-            self._timer = asyncio.get_running_loop().call_later(timeout, self._time_out)
+            for other in displaced:
+                other.stop(Reason.CAPACITY)
+            self._timer = asyncio.get_running_loop().call_later(self._timeout, self._time_out)
             self._asking = fetcher.prefetcher.tasks.start(self._ask(survey, fetcher.lower))
             self._on_progress = on_progress
 

@@ -10,15 +10,12 @@ from functools import partial
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
-from kvstore.core.turns import Place
+from kvstore.core.results import PrefetchResult, Reason
+from kvstore.core.session import Order
 from kvstore.node.engines import Progress, RankControl
-from kvstore.node.fetch import Fetch
+from kvstore.node.fetch import Fetch, Query
 from kvstore.node.holds import Chains, is_cleared
 from kvstore.node.node import Node
-from kvstore.node.survey import reaches_of
-from kvstore.node.targets import Target
 
 # How long a rank gets, past the deadline or a cancel, to say how far it got.
 _RANK_GRACE = 0.05
@@ -30,17 +27,12 @@ class Hint:
     """Its blocks stay pinned in host memory for `hint_ttl`, or go to `keep` if that is given."""
 
     def __init__(
-        self,
-        node: Node,
-        name: str,
-        target: Target,
-        span: Span,
-        place: Place,
-        keep: Callable[[Chains], None] | None = None,
+        self, node: Node, name: str, query: Query, keep: Callable[[Chains], None] | None = None
     ) -> None:
-        self._node, self.name = node, name
+        self._node, self.name, self._query = node, name, query
+        target, span = query.target, query.span
         self.request = (target.namespaces, len(span), span.keys[-1:])
-        self._target, self._span, self._place = target, span, place
+        self._deadline = time.monotonic() + query.timeout
         self._keep = keep or partial(node.holds.add_hint, name, seconds=node.config.hint_ttl)
         self.state = PrefetchResult(total_blocks=len(span), block_size=target.recipe.block_size)
         # The engine's ranks, or the scheduler that acts for them.
@@ -53,15 +45,14 @@ class Hint:
         self._patience: asyncio.Timeout | None = None
         self._cancelled = self._released = False
 
-    async def run(self, timeout: float, for_device: Prompt | None = None) -> None:
+    async def run(self, for_device: Prompt | None = None) -> None:
         """With `for_device`, the span's prompt, the blocks go on to the engine's device."""
-        self._deadline = time.monotonic() + timeout
         try:
             if for_device is None or self._node.mode is Mode.OFF:
                 cause = "the service's mode is off" if for_device else ""
                 self._set_state("host", await self._fill_host(watched=True), cause)
                 return
-            on_device = await self._fill_devices(for_device, timeout)
+            on_device = await self._fill_devices(for_device)
             shortfall = on_device.declined
             if on_device.reason is Reason.CAPACITY:
                 shortfall = "the device has no room for them"
@@ -83,7 +74,8 @@ class Hint:
                 self._set_state("host", Progress(reason=Reason.CANCELLED))
             if self._fetch:
                 self._fetch.release()
-            self._span, self._fetch = Span([]), None
+            # A finished hint is remembered, but not its keys.
+            self._query, self._fetch = replace(self._query, span=Span([])), None
 
     async def states(self) -> AsyncIterator[PrefetchResult]:
         """The present state, then each later one that the reader keeps up with."""
@@ -109,8 +101,9 @@ class Hint:
             soon = asyncio.get_running_loop().time() + 10 * _RANK_GRACE
             self._patience.reschedule(min(soon, self._patience.when() or soon))
 
-    async def _fill_devices(self, prompt: Prompt, timeout: float) -> Progress:
-        engine, engines = self._target.engines[0], self._node.engines
+    async def _fill_devices(self, prompt: Prompt) -> Progress:
+        query, engines = self._query, self._node.engines
+        engine = query.target.engines[0]
         if self._cancelled:
             return Progress(reason=Reason.CANCELLED)
         if not engines.takes_device_hints(engine):
@@ -131,18 +124,12 @@ class Hint:
                     self._leave_fetch_to_engine()
                 self._set_state("device", replace(_shortest(parts), reason=None))
 
+        details, ttl = Prompt() if engine.has_device_pool else prompt, self._node.config.hint_ttl
+        order = Order(self.name, query.span, details, self._deadline, query.place.priority, ttl)
         for which, owner in enumerate(self._owners):
-            details = None if engine.has_device_pool else prompt
-            owner.order(
-                self.name,
-                self._span,
-                details,
-                timeout,
-                self._place.priority,
-                partial(report, which),
-            )
+            owner.order(order, partial(report, which))
         with suppress(TimeoutError):
-            async with asyncio.timeout(timeout + _RANK_GRACE) as self._patience:
+            async with asyncio.timeout(query.timeout + _RANK_GRACE) as self._patience:
                 while not all(part.reason for part in parts):
                     await self._changed.wait()
         standby.cancel()
@@ -156,10 +143,9 @@ class Hint:
 
     def _start_host_fetch(self) -> None:
         if not (self._fetch or self._cancelled):
-            ours = reaches_of(self._target.namespaces)
-            others = reaches_of([ns for engine in self._target.engines for ns in engine.namespaces])
-            self._fetch = Fetch(self._node.fetcher, ours, self._span, self._place, others)
-            self._fetch.start(self._deadline - time.monotonic(), self._notify)
+            query = replace(self._query, timeout=self._deadline - time.monotonic())
+            self._fetch = Fetch(self._node.fetcher, query)
+            self._fetch.start(self._notify)
 
     def _leave_fetch_to_engine(self) -> None:
         """Its own fetch has begun, and ours would only keep blocks pinned that it lets go of."""
@@ -186,10 +172,9 @@ class Hint:
     def _set_state(self, tier: str, part: Progress, detail: str = "") -> None:
         below = max(part.num_blocks - part.from_device, 0)
         from_remote = min(part.from_remote + self._read_early, below)
-        self.state = PrefetchResult(
+        self.state = replace(
+            self.state,
             num_blocks=part.num_blocks,
-            total_blocks=self.state.total_blocks,
-            block_size=self.state.block_size,
             tier=tier,
             reason=part.reason,
             from_device=part.from_device,

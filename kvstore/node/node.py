@@ -17,9 +17,9 @@ from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
 from kvstore.core.text import format_size
 from kvstore.core.tiers import LowerTier
-from kvstore.core.turns import Callers, Party, Place
+from kvstore.core.turns import Callers, Party, Place, Seats
 from kvstore.node.engines import Engines
-from kvstore.node.fetch import Fetcher
+from kvstore.node.fetch import Fetch, Fetcher
 from kvstore.node.holds import Holds
 from kvstore.node.recorder import Recorder
 from kvstore.node.reservation import MAX_KEYS, Reservation, batch_blocks
@@ -60,8 +60,9 @@ class Node:
         )
         self.prefetcher = Prefetcher(self.host, self.lower, stats, self._writes_hold_room)
         self.tasks = self.prefetcher.tasks
+        self.seats = Seats[Fetch](config.max_prefetches)
         self.fetcher = Fetcher(
-            self.host, self.lower, self.prefetcher, self.writer, stats, config.max_prefetches
+            self.host, self.lower, self.prefetcher, self.writer, stats, self.seats
         )
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
         self._reservations: WeakSet[Reservation] = WeakSet()
@@ -112,7 +113,7 @@ class Node:
             raise AccessError("this service has require_salt set, and the request has no salt")
 
     def check_seat(self, place: Place) -> None:
-        if not self.fetcher.has_seat_for(place):
+        if not self.seats.has_seat_for(place):
             raise LimitError(
                 f"{self.config.max_prefetches} prefetches are waiting, which is max_prefetches,"
                 " and none is less urgent than this one"

@@ -10,19 +10,16 @@ from kvstore.core.index import Block
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import EVERY_BLOCK
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
+from kvstore.core.session import Identity
 from kvstore.core.stats import TIER_COUNTS, TIER_GAUGES
 from kvstore.core.text import check_name
-from kvstore.core.turns import Place
 from kvstore.node.agreement import Verdict
 from kvstore.node.engines import MAX_ADAPTERS, Engine, Rank, RankControl
-from kvstore.node.fetch import Fetch
+from kvstore.node.fetch import Fetch, Query
 from kvstore.node.hint import Hint
 from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
-from kvstore.node.survey import reaches_of
-from kvstore.node.targets import Target
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +41,11 @@ class Session:
         self._unnoted_adapters: deque[tuple[str, str, str]] = deque(maxlen=MAX_ADAPTERS)
         self._noted_in: Engine | None = None
 
-    def attach(
-        self,
-        name: str,
-        number: int | None,
-        num_ranks: int,
-        namespaces: Sequence[Namespace],
-        has_device_pool: bool,
-    ) -> None:
-        """Without a rank number, this is a scheduler that acts for the engine's ranks."""
-        self.engine_name = check_name(name)
+    def attach(self, identity: Identity) -> None:
+        number, namespaces = identity.rank, identity.namespaces
+        name = self.engine_name = check_name(identity.engine)
         if number is None:
-            if has_device_pool:
+            if identity.has_device_pool:
                 self._node.engines.schedulers[name] = self._control
             return
         if not namespaces:
@@ -66,7 +56,8 @@ class Session:
             self._member[1].namespaces = namespaces
         else:
             rank = Rank(number, namespaces, self._control)
-            self._member = self._node.engines.attach(name, num_ranks, has_device_pool, rank), rank
+            engines, num_ranks = self._node.engines, identity.num_ranks
+            self._member = engines.attach(name, num_ranks, identity.has_device_pool, rank), rank
             ids = ", ".join(namespace.id for namespace in namespaces)
             log.info("engine %r attached rank %d, in namespace %s", name, number, ids)
         for namespace in namespaces:
@@ -88,20 +79,11 @@ class Session:
         return await self._node.lookup(engine.namespaces, span, timeout, engine.name)
 
     def fetch(
-        self,
-        lease_id: int,
-        namespaces: Sequence[Namespace],
-        span: Span,
-        place: Place,
-        timeout: float,
-        streaming: bool,
-        tell: Callable[[Fetch], None],
+        self, lease_id: int, query: Query, streaming: bool, tell: Callable[[Fetch], None]
     ) -> None:
         """`tell` hears of what host memory has before this returns, and then of each change."""
-        node, engine = self._node, self._node.engines.named(self.engine_name)
-        self._check_new(lease_id, span)
-        others = reaches_of(engine.namespaces)
-        fetch = Fetch(node.fetcher, reaches_of(namespaces), span, place, others)
+        self._check_new(lease_id, query.span)
+        node, fetch = self._node, Fetch(self._node.fetcher, query)
 
         def on_progress() -> None:
             tell(fetch)
@@ -110,24 +92,15 @@ class Session:
                 node.stats.host["read_bytes"] += len(chain.blocks) * chain.namespace.block_bytes
 
         self._fetches[lease_id] = fetch
-        fetch.start(timeout, on_progress, streaming)
+        fetch.start(on_progress, streaming)
         if fetch.num_blocks or fetch.reason:
             on_progress()
 
-    def hint(
-        self,
-        lease_id: int,
-        namespaces: list[Namespace],
-        span: Span,
-        place: Place,
-        timeout: float,
-        tell: Callable[[PrefetchResult], None],
-    ) -> None:
+    def hint(self, lease_id: int, query: Query, tell: Callable[[PrefetchResult], None]) -> None:
         """For a request in the engine's queue. `tell` hears only of the end."""
-        target = Target(namespaces, [self._node.engines.named(self.engine_name)])
-        self._check_new(lease_id, span)
-        self._hints[lease_id] = Hint(self._node, self._hint_name(lease_id), target, span, place)
-        task = self._node.tasks.start(self._hints[lease_id].run(timeout))
+        self._check_new(lease_id, query.span)
+        self._hints[lease_id] = Hint(self._node, self._hint_name(lease_id), query)
+        task = self._node.tasks.start(self._hints[lease_id].run())
         task.add_done_callback(lambda _: tell(self._hints.pop(lease_id).state))
 
     def record_request(self, namespaces: Sequence[Namespace], span: Span) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import Any
 
-from kvstore.core.reason import Reason
+from kvstore.core.results import Reason
 from kvstore.core.stats import DROP_CAUSES, TIER_COUNTS, TIER_GAUGES
 from kvstore.core.version import __version__
 from kvstore.node.engines import Engine
@@ -33,7 +33,7 @@ def snapshot(node: Node) -> dict[str, Any]:
         "redis": (node.lower.status() if node.lower else {})
         | {"errors": stats.lower_errors, "checksum_failures": stats.checksum_failures},
         "prefetches": {
-            "running": len(node.fetcher.seats),
+            "running": len(node.seats.seated),
             "outcomes": {reason.value: stats.outcomes[reason] for reason in Reason},
             "wasted": stats.wasted_prefetches,
         },

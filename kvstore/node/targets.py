@@ -2,29 +2,19 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kvstore.core.errors import ConflictError, NotFoundError
 from kvstore.core.keys import Recipe, Span, block_keys
 from kvstore.core.namespace import Namespace
 from kvstore.core.prompt import Prompt
-from kvstore.node.engines import Engine
+from kvstore.node.engines import Target
 from kvstore.node.node import Node
 
 # Longer prompts are hashed on a thread, so that other callers are not held up.
 _INLINE_TOKENS = 16384
 # Only one: hashing holds the GIL, so more threads would only take it from the event loop.
 _hasher = ThreadPoolExecutor(1, "hash")
-
-
-@dataclass(frozen=True)
-class Target:
-    namespaces: list[Namespace]
-    engines: list[Engine]
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.namespaces[0].recipe
 
 
 def engine_target(node: Node, name: str) -> Target:

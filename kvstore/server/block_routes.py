@@ -10,9 +10,9 @@ import grpc
 from kvstore.core.errors import ConflictError, UnavailableError
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
-from kvstore.core.reach import EVERY_BLOCK
 from kvstore.core.turns import Callers, Place
-from kvstore.node.fetch import Fetch
+from kvstore.node.engines import Target
+from kvstore.node.fetch import Fetch, Query
 from kvstore.node.node import Node
 from kvstore.node.reservation import MAX_KEYS
 from kvstore.server.routes import read_chain, read_timeout
@@ -77,7 +77,7 @@ class BlockRoutes:
         deadline = time.monotonic() + read_timeout(request, node.config.prefetch_timeout)
         namespace, span = await self._read_one_chain(request)
         place, chain = Place(party=Callers.GETS), namespace.reach.chain(span)
-        if not (node.fetcher.has_seat_for(place) or node.host_has([namespace], span)):
+        if not (node.seats.has_seat_for(place) or node.host_has([namespace], span)):
             node.check_seat(place)
         node.record_request([namespace], span)
         # A prefix is a success, so the stream ends in time for the caller to get it whole.
@@ -85,8 +85,9 @@ class BlockRoutes:
         step, index = max(int(node.host.size * _GET_SHARE) // namespace.slot_bytes, 1), 0
         while index < len(chain):
             stretch, first = chain.cut(index, index + step), index
-            fetch = Fetch(node.fetcher, {namespace: EVERY_BLOCK}, stretch, place, {})
-            fetch.start(deadline - time.monotonic(), changed.set, streaming=True)
+            query = Query(Target([namespace], []), stretch, place, deadline - time.monotonic())
+            fetch = Fetch(node.fetcher, query, every_block=True)
+            fetch.start(changed.set, streaming=True)
             try:
                 while fetch.chains and index - first < len(stretch):
                     while index - first == fetch.num_blocks and not fetch.reason:

@@ -4,6 +4,8 @@ import time
 from typing import Any
 
 from kvstore.core.text import check_name
+from kvstore.core.turns import Callers, Place
+from kvstore.node.fetch import Query
 from kvstore.node.hints import Hints
 from kvstore.node.node import Node
 from kvstore.node.status import describe_engines, snapshot
@@ -40,7 +42,8 @@ class CacheRoutes:
         target = await read_target(self._node, request)
         prompt, span = await resolve(self._node, target, prompt_from_wire(request.prompt))
         for_device = prompt if request.tier == types_pb2.TIER_DEVICE else None
-        hint = self._hints.start(name, target, span, for_device, timeout, request.priority)
+        query = Query(target, span, Place(request.priority, Callers.HINTS), timeout)
+        hint = self._hints.start(name, query, for_device)
         state = await hint.result() if request.wait else hint.state
         return pb.PrefetchResponse(state=state_to_wire(hint.name, state), timeout_seconds=timeout)
 

@@ -12,6 +12,7 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.text import check_timeout
 from kvstore.node import targets
+from kvstore.node.engines import Target
 from kvstore.node.node import Node
 from kvstore.server.access import Access, Right
 from kvstore.server.intake import Intake
@@ -71,7 +72,7 @@ def add_service(
     )
 
 
-async def read_target(node: Node, request: Any) -> targets.Target:
+async def read_target(node: Node, request: Any) -> Target:
     target = request.target
     if (length := len(target.engine + target.model + target.namespace_id)) > _MAX_NAME_LENGTH:
         raise ValueError(f"a target's name has at most {_MAX_NAME_LENGTH} characters, not {length}")
@@ -88,7 +89,7 @@ async def read_target(node: Node, request: Any) -> targets.Target:
     raise ValueError("the request has no target: name an engine, a model or a namespace")
 
 
-async def read_chain(node: Node, request: Any) -> tuple[targets.Target, Span]:
+async def read_chain(node: Node, request: Any) -> tuple[Target, Span]:
     target = await read_target(node, request)
     _, span = await targets.resolve(node, target, prompt_from_wire(request.prompt))
     return target, span

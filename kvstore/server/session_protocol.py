@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, cast
@@ -12,13 +13,12 @@ from google.protobuf.message import DecodeError
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
-from kvstore.core.prompt import Prompt
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
+from kvstore.core.session import Identity, Order
 from kvstore.core.turns import Place
 from kvstore.core.version import __version__
-from kvstore.node.engines import Progress
-from kvstore.node.fetch import Fetch
+from kvstore.node.engines import Progress, Target
+from kvstore.node.fetch import Fetch, Query
 from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
 from kvstore.node.session import Session
@@ -80,29 +80,21 @@ class SessionProtocol(asyncio.Protocol):
 
     # What the node tells a rank.
 
-    def order(
-        self,
-        order_id: str,
-        span: Span,
-        prompt: Prompt | None,
-        timeout: float,
-        priority: int,
-        on_progress: Callable[[Progress], None],
-    ) -> None:
+    def order(self, order: Order, on_progress: Callable[[Progress], None]) -> None:
         if self._transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
             on_progress(Progress(reason=Reason.TIMEOUT))
             return
-        self._orders[order_id] = on_progress
-        order = pb.Order(
-            order_id=order_id,
-            keys=span.keys,
-            salted=span.salted,
-            timeout_seconds=timeout,
-            priority=priority,
-            pin_seconds=self._node.config.hint_ttl,
-            prompt=prompt_to_wire(prompt) if prompt else None,
+        self._orders[order.id] = on_progress
+        message = pb.Order(
+            order_id=order.id,
+            keys=order.span.keys,
+            salted=order.span.salted,
+            timeout_seconds=max(order.deadline - time.monotonic(), 0),
+            priority=order.priority,
+            pin_seconds=order.pin_seconds,
+            prompt=prompt_to_wire(order.prompt),
         )
-        self._send(0, order=order)
+        self._send(0, order=message)
 
     def end_order(self, order_id: str, release: bool) -> None:
         if self._transport.get_write_buffer_size() <= 2 * _MAX_UNREAD_BYTES:
@@ -138,12 +130,10 @@ class SessionProtocol(asyncio.Protocol):
 
     def _on_attach(self, request_id: int, attach: pb.Attach) -> None:
         framing.check_protocol(attach.protocol, attach.protocol, attach.version, "the engine")
+        rank = attach.rank if attach.HasField("rank") else None
+        namespaces = tuple(Namespace(each.fields) for each in attach.namespaces)
         self._session.attach(
-            attach.engine,
-            attach.rank if attach.HasField("rank") else None,
-            attach.num_ranks,
-            [Namespace(each.fields) for each in attach.namespaces],
-            attach.has_device_pool,
+            Identity(attach.engine, attach.num_ranks, rank, namespaces, attach.has_device_pool)
         )
         self.send_settings(self._node.mode, request_id)
 
@@ -169,16 +159,16 @@ class SessionProtocol(asyncio.Protocol):
         def tell_end(hint: PrefetchResult) -> None:
             self._send(request_id, fetched=_fetched(hint.num_blocks, hint.from_remote, hint.reason))
 
-        session, timeout = self._session, request.timeout_seconds
+        session, name = self._session, self._session.engine_name
         namespaces, span = self._namespaces(request.shards), _span(request.span)
-        place = Place.of(request.priority, session.engine_name)
         if not 0 < len(namespaces) == len(set(namespaces)):
             raise ValueError("a fetch names one or more namespaces, each once")
+        target = Target(namespaces, [self._node.engines.named(name)])
+        query = Query(target, span, Place.of(request.priority, name), request.timeout_seconds)
         if request.hint:
-            session.hint(request_id, namespaces, span, place, timeout, tell_end)
+            session.hint(request_id, query, tell_end)
         else:
-            streaming = request.streaming
-            session.fetch(request_id, namespaces, span, place, timeout, streaming, tell_places)
+            session.fetch(request_id, query, request.streaming, tell_places)
         if not request.hinted:
             session.record_request(namespaces, span)
 

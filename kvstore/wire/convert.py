@@ -9,8 +9,7 @@ from kvstore.core import errors
 from kvstore.core.keys import BlockKeys, Recipe, read_keys
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
-from kvstore.core.reason import Reason
-from kvstore.core.results import PrefetchResult
+from kvstore.core.results import PrefetchResult, Reason
 from kvstore.v1 import cache_pb2, types_pb2
 
 REASON_TO_WIRE: dict[Reason | None, Any] = {None: types_pb2.REASON_UNSPECIFIED} | {

@@ -5,10 +5,10 @@ import mmap
 import sys
 import threading
 
-from kvstore.client.link import Identity
 from kvstore.config import CacheConfig
 from kvstore.core.address import Address
 from kvstore.core.namespace import Namespace
+from kvstore.core.session import Identity
 from kvstore.engine.attachment import Attachment
 
 transfer = json.loads(sys.argv[sys.argv.index("--kv-transfer-config") + 1])

@@ -6,9 +6,9 @@ import threading
 import pytest
 
 import kvstore
-from kvstore.client.link import Identity
 from kvstore.core.address import Address
 from kvstore.core.keys import Span
+from kvstore.core.session import Identity
 from kvstore.engine import admission as admission_module
 from kvstore.engine.admission import Admission
 from kvstore.engine.attachment import Attachment

@@ -10,8 +10,10 @@ import kvstore
 from kvstore.client.calls import chain_fields
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
+from kvstore.core.turns import Place
 from kvstore.node import hints, targets
 from kvstore.node import node as node_module
+from kvstore.node.fetch import Query
 from kvstore.node.node import Node
 from kvstore.server.intake import Intake
 from kvstore.tiers.lower import open_lower_tier
@@ -107,13 +109,15 @@ def test_long_hints_give_way_before_their_keys_fill_memory(redis, monkeypatch):
             running = hints.Hints(node)
             target = targets.namespace_target(node, Namespace(NAMESPACE))
             span = Span([number.to_bytes(16) for number in range(100)])
-            started = [running.start("", target, span, None, 60, 1) for _ in range(2)]
+            started = [running.start("", Query(target, span, Place(1), 60), None) for _ in range(2)]
             with pytest.raises(kvstore.LimitError, match="2 hints of 200 blocks"):
-                running.start("", target, span, None, 60, 1)
+                running.start("", Query(target, span, Place(1), 60), None)
             long = Span([number.to_bytes(16) for number in range(200)])
-            started.append(running.start("", target, span, None, 60, 0))
+            started.append(running.start("", Query(target, span, Place(0), 60), None))
             with pytest.raises(kvstore.LimitError, match="2 hints of 200 blocks"):
-                running.start("", target, long, None, 60, 0)  # The first alone could give way.
+                running.start(
+                    "", Query(target, long, Place(0), 60), None
+                )  # The first alone could give way.
             reasons = [(await hint.result()).reason for hint in started]
             assert reasons == ["miss", "cancelled", "miss"]
 

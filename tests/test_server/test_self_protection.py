@@ -14,8 +14,9 @@ from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.turns import Place
 from kvstore.node import hint as hints
+from kvstore.node.engines import Target
+from kvstore.node.fetch import Query
 from kvstore.node.node import Node
-from kvstore.node.targets import Target
 from kvstore.tiers.lower import open_lower_tier
 from support.blocks import BLOCK_BYTES, save, tokens
 from support.servers import wait_until
@@ -54,10 +55,10 @@ def test_a_hint_that_fails_still_ends(monkeypatch):
     async def run():
         node = Node(kvstore.CacheConfig(host_memory=4096), open_lower_tier)
         try:
-            hint = hints.Hint(node, "a", target, Span([bytes(32)]), Place())
+            hint = hints.Hint(node, "a", Query(target, Span([bytes(32)]), Place(), 1))
             watching = asyncio.ensure_future(hint.result())
             with pytest.raises(ZeroDivisionError):
-                await hint.run(1)
+                await hint.run()
             return await asyncio.wait_for(watching, 10)
         finally:
             node.close()

@@ -11,9 +11,9 @@ import kvstore
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.turns import Place, Seats, Turns
-from kvstore.node.fetch import Fetch
+from kvstore.node.engines import Target
+from kvstore.node.fetch import Fetch, Query
 from kvstore.node.node import Node
-from kvstore.node.survey import reaches_of
 from kvstore.tiers.lower import open_lower_tier
 from kvstore.tiers.redis.lane import Lane
 from kvstore_workers import prefetch
@@ -41,8 +41,9 @@ async def put_in_redis(node, namespace, span):
 
 
 def start(node, span, priority=0, namespaces=RANKS[:1], on_progress=lambda _: None, party="router"):
-    fetch = Fetch(node.fetcher, reaches_of(namespaces), span, Place.of(priority, party), {})
-    fetch.start(60, lambda: on_progress(fetch))
+    query = Query(Target(namespaces, []), span, Place.of(priority, party), 60)
+    fetch = Fetch(node.fetcher, query)
+    fetch.start(lambda: on_progress(fetch))
     return fetch
 
 
@@ -74,13 +75,28 @@ def test_parties_take_turns_within_a_priority_and_keep_their_own_order():
 
 
 def test_a_seat_goes_to_the_more_urgent_or_to_the_party_with_fewer():
-    seats = Seats()
-    for item in ("a1", "a2", "a3", "b1"):
-        seats.add(item, Place(0, item[0]))
+    def displaced_by(place, held=("a1", "a2", "a3", "b1")):
+        seats = Seats(len(held))
+        for item in held:
+            seats.take(item, Place(0, item[0]))
+        return seats.take("new", place)
+
     asked = [Place(-1, "a"), Place(0, "b"), Place(0, "a"), Place(1, "c")]
-    assert list(map(seats.gives_way_to, asked)) == ["a3", "a3", None, None]
-    seats.discard("a3")
-    assert seats.gives_way_to(Place(0, "b")) is None
+    assert list(map(displaced_by, asked)) == [["a3"], ["a3"], None, None]
+    assert displaced_by(Place(0, "b"), ("a1", "a2", "b1")) is None
+
+
+def test_a_fetch_tells_of_nothing_before_its_start_has_returned(redis):
+    async def run():
+        async with node_on(redis.url) as node:
+            (await node.reserve(RANKS[0], chain(4))).commit()
+            heard = []
+            whole, partial = (start(node, chain(n), on_progress=heard.append) for n in (4, 8))
+            assert (whole.reason, partial.num_blocks, heard) == ("complete", 4, [])
+            await until(lambda: partial.reason)
+            assert heard == [partial]
+
+    asyncio.run(run())
 
 
 def test_a_lane_runs_the_most_urgent_call_next(cleanup):

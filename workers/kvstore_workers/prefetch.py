@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kvstore.core.index import Block
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
-from kvstore.core.reason import Reason
+from kvstore.core.results import Reason
 from kvstore.core.stats import Stats
 from kvstore.core.tiers import HostMemory, Interrupt, LowerTier
 from kvstore.core.turns import Place, Turns

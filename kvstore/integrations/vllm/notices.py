@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvstore.client.link import Link, Listener, Order
+from kvstore.client.link import Link, Listener
+from kvstore.core.session import Order
 from kvstore.engine.device_hints import DeviceHints
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.engine_loop import EngineLoop

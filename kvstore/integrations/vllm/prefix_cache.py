@@ -13,7 +13,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from kvstore.client.link import Shard
+from kvstore.core.session import Shard
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.device_hints import DeviceHint
 from kvstore.engine.shards import Shards, Ticket

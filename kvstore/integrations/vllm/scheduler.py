@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from kvstore.client.link import Identity
 from kvstore.core.address import Address
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import Span
 from kvstore.core.reach import ceil_div
+from kvstore.core.session import Identity
 from kvstore.engine.admission import Admission, Waiting
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.device_hints import DeviceHints

@@ -108,7 +108,10 @@ def test_a_hit_ends_only_where_a_state_was_kept(patient, service, interval, hits
 def churn(engine, steps):
     """Prompts that share prefixes, next turns, aborts, and the preemptions of a small pool."""
     rng, requests = random.Random(1), []
-    for _ in range(steps):
+    for step in range(10 * steps):
+        # Whether a request is preempted depends on how fast the copies are.
+        if step >= steps and any(request.num_preemptions for request in requests):
+            break
         if rng.random() < 0.15 and engine.scheduler.get_request_counts()[1] < 6:
             tokens = prompt(rng.choice([40, 70, 96, 131, 170]), rng.randrange(5))
             if requests and rng.random() < 0.3:
