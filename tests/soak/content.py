@@ -46,6 +46,10 @@ class Model:
     def block_words(self):
         return LAYERS * 2 * BLOCK_TOKENS * self.kv_heads * self.head_dim * 2 // 8
 
+    @property
+    def block_bytes(self):
+        return self.block_words * 8
+
     def pick_prompt(self, rng):
         """The monotonic clock is the machine's, so all processes draw from the same prompts."""
         newest = int(time.monotonic() * self.turnover) + self.prompts
@@ -60,6 +64,9 @@ class Model:
 # 4 KiB, and 4.25 MiB, which Redis holds in two parts.
 SMALL = Model("small", 1, 32, 192, 32, prompts=80, turnover=4, threads=2, pause=0.05)
 LARGE = Model("large", 68, 512, 3, 1, prompts=6, turnover=0.3, threads=1, pause=0.3)
+# 4 KiB for the bystander, and 256 KiB for its neighbours. Neither makes requests unasked.
+BYSTANDER = Model("bystander", 1, 32, 0, 64, prompts=0, turnover=0, threads=0, pause=0)
+BULKY = Model("bulky", 8, 256, 0, 32, prompts=0, turnover=0, threads=0, pause=0)
 
 
 def tokens(number, num_blocks):

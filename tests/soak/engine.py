@@ -1,5 +1,6 @@
 """Engines that fetch a prompt, check every byte, and compute and save the rest."""
 
+import dataclasses
 import random
 from functools import partial
 
@@ -12,7 +13,7 @@ from kvstore import Store, TensorStore
 from soak.content import LAYERS, make_blocks
 from soak.ledger import Load
 
-_TIMEOUTS = (0.02, 0.1, 0.25, 0.25, 0.5)
+TIMEOUTS = (0.02, 0.1, 0.25, 0.25, 0.5)
 _POISON = 0xEEEEEEEEEEEEEEEE
 
 
@@ -42,7 +43,7 @@ class _Engine:
         keys = self._store.keys(self._model.probe_prompt(number))
         self._serve(self._model.threads, keys, timeout)
         self._flush(timeout)
-        return f"kvstore:v1:{self._store.namespace}:{{{keys[0].hex()}}}:0"
+        return self._redis_key(keys[0])
 
     def take(self, number, timeout):
         """Whether all of a prompt that another engine offered comes from Redis."""
@@ -51,7 +52,7 @@ class _Engine:
         return state.from_remote == len(keys)
 
     def _request(self, lane, rng):
-        keys, timeout = self._store.keys(self._model.pick_prompt(rng)), rng.choice(_TIMEOUTS)
+        keys, timeout = self._store.keys(self._model.pick_prompt(rng)), rng.choice(TIMEOUTS)
         if rng.random() < 0.25:
             with self._ledger.timed("lookup", timeout):
                 self._store.lookup(keys, timeout)
@@ -74,16 +75,22 @@ class _Engine:
         with self._ledger.timed("flush", timeout):
             self._store.flush(timeout)
 
+    def _redis_key(self, key):
+        return f"kvstore:v1:{self._store.namespace}:{{{key.hex()}}}:0"
+
+    def _content_keys(self, keys):
+        return keys
+
     def _check(self, keys, block_ids, state):
         if block_ids:
             blocks = np.concatenate([pages[block_ids] for pages in self._pages], axis=1)
-            self._ledger.check(self._model, keys[: len(block_ids)], blocks)
+            self._ledger.check(self._model, self._content_keys(keys[: len(block_ids)]), blocks)
         self._ledger.count(device=state.from_device, host=state.from_host, remote=state.from_remote)
-        if self._model.block_words * 8 > 4 << 20:
+        if self._model.block_bytes > 4 << 20:
             self._ledger.count(remote_split=state.from_remote)
 
     def _compute(self, keys, block_ids):
-        blocks = make_blocks(self._model, keys, self._writer)
+        blocks = make_blocks(self._model, self._content_keys(keys), self._writer)
         for pages, part in zip(self._pages, np.split(blocks, LAYERS, axis=1), strict=True):
             pages[block_ids] = part
 
@@ -92,9 +99,9 @@ class PoolEngine(_Engine):
     def pinned_blocks(self):
         return self._pool_blocks - self._store.available_blocks
 
-    def _open(self, name, settings):
+    def _open(self, name, settings, **rank):
         config = kvstore.CacheConfig(num_gpu_blocks_override=self._pool_blocks, **settings)
-        store = Store(self._model.spec, config, name)
+        store = Store(dataclasses.replace(self._model.spec, **rank), config, name)
         return store, store.layers
 
     def _serve(self, lane, keys, timeout, save=True):

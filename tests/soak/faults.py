@@ -33,9 +33,12 @@ def throttle_redis(rig, rng, seconds):
 
 
 def slow_link(rig, rng, seconds):
-    rig.relay.ask("limit", rng.choice((50e3, 1e6, 10e6)))
+    rate = rng.choice((50e3, 1e6, 10e6))
+    for relay in rig.relays:
+        relay.ask("limit", rate)
     time.sleep(seconds)
-    rig.relay.ask("limit", None)
+    for relay in rig.relays:
+        relay.ask("limit", None)
 
 
 def drop_connections(rig, rng, seconds):
@@ -100,13 +103,19 @@ def kill_engine(rig, rng, seconds):
 
 
 def kill_service(rig, rng, seconds):
-    rig.mortal_service.kill()
+    service, started = rig.mortal_service, time.monotonic()
+    service.kill()
+    rig.journal.kills.append((service.name, started, time.monotonic()))
     time.sleep(seconds / 2)
-    rig.mortal_service.start()
+    service.start()
 
 
 def pause_engine(rig, rng, seconds):
     _pause(rig, rng.choice(rig.engines), seconds)
+
+
+def pause_rank(rig, rng, seconds):
+    _pause(rig, rng.choice(rig.ranks), seconds)
 
 
 def pause_service(rig, rng, seconds):

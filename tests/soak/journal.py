@@ -14,6 +14,15 @@ class Overrun(NamedTuple):
     service: str | None
 
 
+class Split(NamedTuple):
+    """A request for which an engine's ranks got different hits."""
+
+    hits: tuple[int, int]
+    started: float
+    ended: float
+    service: str
+
+
 class Journal:
     """Times are on the monotonic clock, which all processes share."""
 
@@ -21,9 +30,13 @@ class Journal:
         self._lock = threading.Lock()
         self.counts, self.effects = Counter(), Counter()
         self.wrong, self.errors, self.stalls = [], [], []
-        self.overruns = {}
-        # (process, start, end), (fault, start) and (fault, seconds).
-        self.pauses, self.faults, self.resumes = [], [], []
+        self.overruns, self.splits, self.hangs = {}, [], []
+        # What a neighbour cost the bystander.
+        self.losses = []
+        # (process, start, end).
+        self.pauses, self.kills = [], []
+        # (fault, start) and (fault, seconds).
+        self.faults, self.resumes = [], []
         # By process: what it holds at the end, less what it held before the first fault.
         self.growth = {}
         self.pins = Counter()
@@ -32,6 +45,11 @@ class Journal:
     def reads(self):
         """A hit in the device pool moves no bytes, so it does not count."""
         return self.counts["host"] + self.counts["remote"]
+
+    @property
+    def is_hopeless(self):
+        """Going on would only bury the first failure."""
+        return bool(self.wrong or self.hangs)
 
     def record(self, worker, kind, *body):
         with self._lock:
@@ -42,6 +60,10 @@ class Journal:
                 self.overruns[worker, overrun.started] = overrun
             elif kind == "stall":
                 self.stalls.append(body)
+            elif kind == "split":
+                self.splits.append(Split(*body))
+            elif kind == "hang":
+                self.hangs.append(f"{worker}: {body[0]}")
             elif kind == "wrong":
                 self.wrong += [f"{worker}: block {key}" for key in body[0]]
             else:

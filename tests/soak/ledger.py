@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 from soak.content import wrong_blocks
+from soak.plan import HANG_SECONDS
 
 _WORTH_TELLING = 0.002
 
@@ -15,7 +16,7 @@ class Ledger:
     def __init__(self, pipe):
         self._pipe, self._lock = pipe, threading.RLock()
         self._counts = Counter()
-        self._calls = {}
+        self._calls, self._hung = {}, set()
         threading.Thread(target=self._tick, daemon=True).start()
 
     def send(self, kind, *body):
@@ -33,6 +34,7 @@ class Ledger:
             self.send("counts", counts)
             for call in self._calls.values():
                 self._tell_if_over(*call)
+                self._tell_if_hung(*call)
 
     @contextmanager
     def timed(self, name, timeout, service=None):
@@ -56,6 +58,11 @@ class Ledger:
         ended = time.monotonic()
         if ended - started - timeout > _WORTH_TELLING:
             self.send("overrun", name, started, started + timeout, ended, service)
+
+    def _tell_if_hung(self, name, started, timeout, _):
+        if time.monotonic() > started + timeout + HANG_SECONDS and started not in self._hung:
+            self._hung.add(started)
+            self.send("hang", name)
 
     def _tick(self):
         while True:

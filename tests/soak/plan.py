@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-TOPOLOGIES = ("single", "sentinel", "cluster")
+# Three shapes of Redis that break, and a healthy one whose service has bad neighbours.
+NEIGHBOURS = "neighbours"
+TOPOLOGIES = (NEIGHBOURS, "single", "sentinel", "cluster")
 
 LATE_SECONDS = 0.1
 RESUME_SECONDS = 5.0
@@ -12,6 +14,8 @@ MEMORY_SLACK = 32 << 20
 POOLED_CONNECTIONS = 10
 # For whatever must happen in the end, however busy the machine is.
 PATIENCE = 60.0
+# A call that still runs this long after its deadline is taken never to return.
+HANG_SECONDS = 30.0
 # How long past its timeout the router waits. It counts for transfers, and for a paused service.
 ROUTER_GRACE = 0.5
 
@@ -20,7 +24,7 @@ ROUTER_GRACE = 0.5
 class Plan:
     seed: int = 1
     reads: int = 1_000_000
-    faults: int = 200
+    faults: int = 268
     # No fault starts later than this, and a run that is then short of its counts has failed.
     seconds: float = 900.0
     topologies: tuple[str, ...] = TOPOLOGIES
@@ -37,6 +41,16 @@ class Plan:
     @property
     def warm_up_seconds(self):
         return 0.6 if self.short else 4.0
+
+    @property
+    def bystander_timeouts(self):
+        """Within these it must be served in full: the defaults, or ample for a busy machine."""
+        return {"service_timeout": 20, "prefetch_timeout": 20} if self.short else {}
+
+    def reads_by_end_of(self, topology):
+        """The neighbours have no share, since they have no steady load."""
+        loaded = [each for each in self.topologies if each != NEIGHBOURS]
+        return self.reads * (loaded.index(topology) + 1) / len(loaded) if topology in loaded else 0
 
     def pause(self, usual, request_seconds):
         """After a request. A short run gives way, or on a busy machine it would choke itself."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 class Relay:
     def __init__(self, ledger, port):
-        self._port, self._bytes_a_second = port, None
+        self._port, self._bytes_a_second, self._delay = port, None, 0
         self._listener = socket.create_server(("127.0.0.1", 0))
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -18,6 +18,10 @@ class Relay:
     def limit(self, bytes_a_second):
         """For each connection, each way."""
         self._bytes_a_second = bytes_a_second
+
+    def delay(self, seconds):
+        """Before each piece that is passed on, each way."""
+        self._delay = seconds
 
     def _accept(self):
         while True:
@@ -37,6 +41,8 @@ class Relay:
             while size := source.recv_into(buffer, 8192 if self._bytes_a_second else 0):
                 if rate := self._bytes_a_second:
                     time.sleep(min(size, 8192) / rate)
+                if self._delay:
+                    time.sleep(self._delay)
                 target.sendall(buffer[:size])
         for end in (source, target):
             with suppress(OSError):

@@ -12,6 +12,7 @@ def summarize(plan, journal, seconds):
     resumes = sorted(journal.resumes, key=lambda resume: -resume[1])
     stalls = [woke - due for due, woke in journal.stalls]
     counts, growth = journal.counts, journal.growth
+    splits = [split for split in journal.splits if not _in_the_gap(journal, split)]
     report = {
         "seed": plan.seed,
         "seconds": round(seconds, 1),
@@ -24,6 +25,18 @@ def summarize(plan, journal, seconds):
         "effects": dict(journal.effects),
         "wrong_blocks": len(journal.wrong),
         "wrong_examples": journal.wrong[:5],
+        "hangs": len(journal.hangs),
+        "hang_examples": journal.hangs[:5],
+        "bystander_checks": counts["bystander_checks"],
+        "losses": len(journal.losses),
+        "loss_examples": journal.losses[:10],
+        "votes": counts["votes"],
+        "agreed_hits": counts["agreed_hits"],
+        "splits": len(splits),
+        "splits_in_the_gap": len(journal.splits) - len(splits),
+        "split_examples": [
+            f"{split.hits} in {_fault_at(journal, split.ended)}" for split in splits[:5]
+        ],
         "calls": counts["calls"],
         "router_calls": {kind: counts[f"router_{kind}"] for kind in ("answered", "refused")},
         "late_calls": len(late),
@@ -53,6 +66,9 @@ def render(plan, report):
         "",
         f"Reads by tier: {_listed(report['reads_by_tier'])}",
         f"Calls timed: {report['calls']:,}. Router requests: {_listed(report['router_calls'])}",
+        f"Ranks' votes: {report['votes']:,}, with {report['agreed_hits']:,} hits."
+        f" {report['splits_in_the_gap']} split as their service died or froze.",
+        f"Hits and saves that the bystander was owed: {report['bystander_checks']:,}",
         f"Faults: {_listed(report['faults_by_kind'])}",
         f"Their effects: {_listed(report['effects'])}",
         f"Hits resumed after a median of {report['median_resume']} s. The slowest:",
@@ -65,6 +81,9 @@ def render(plan, report):
             for call in report["worst_calls"]
         ),
         *(f"Wrong bytes: {example}" for example in report["wrong_examples"]),
+        *(f"Hangs: {example}" for example in report["hang_examples"]),
+        *(f"Lost: {example}" for example in report["loss_examples"]),
+        *(f"Ranks disagree: {example}" for example in report["split_examples"]),
         *(f"Still held: {name}, {count}" for name, count in report["pins"].items()),
         *report["leaks"],
         *report["errors"],
@@ -85,6 +104,9 @@ def _rows(plan, report):
         at_least("block reads", report["reads"], plan.reads),
         at_least("faults", report["faults"], plan.faults),
         at_most("wrong blocks", report["wrong_blocks"]),
+        at_most("hangs", report["hangs"]),
+        at_most("losses to a neighbour", report["losses"]),
+        at_most("ranks that disagree", report["splits"]),
         at_most("errors", len(report["errors"])),
         at_most("time past a deadline", report["worst_overrun"], LATE_SECONDS, " ms", 1000),
         at_most("time until hits resume", report["worst_resume"], RESUME_SECONDS, " s"),
@@ -96,23 +118,36 @@ def _rows(plan, report):
     ]
 
 
+def _overlaps(spells, process, call):
+    spans = (spell[1:] for spell in spells if spell[0] == process)
+    return any(start < call.ended and call.started < end for start, end in spans)
+
+
+def _fault_at(journal, moment):
+    begun = [name for name, started in journal.faults if started < moment]
+    return begun[-1] if begun else "the warm-up"
+
+
+def _in_the_gap(journal, split):
+    """If the service dies or freezes between two replies, one rank gets the hit and the other 0."""
+    return 0 in split.hits and _overlaps(journal.pauses + journal.kills, split.service, split)
+
+
 def _overruns(journal):
     def was_paused(name, call):
-        pauses = (pause[1:] for pause in journal.pauses if pause[0] == name)
-        return any(start < call.ended and call.started < end for start, end in pauses)
+        return _overlaps(journal.pauses, name, call)
 
     for call in journal.overruns.values():
         if was_paused(call.worker, call):
             continue
         due = call.due + (ROUTER_GRACE if was_paused(call.service, call) else 0)
         if call.ended > due:
-            during = [name for name, started in journal.faults if started < call.ended]
             overlaps = (min(woke, call.ended) - max(at, due) for at, woke in journal.stalls)
             yield {
                 "over": round(call.ended - due, 4),
                 "call": call.call,
                 "worker": call.worker,
-                "fault": during[-1] if during else "the warm-up",
+                "fault": _fault_at(journal, call.ended),
                 "stalled": round(max([0, *overlaps]), 3),
             }
 

@@ -16,17 +16,17 @@ _WRITER = 7
 
 class Router:
     def __init__(self, ledger, targets, plan):
-        """`targets` maps a service's name to its address and an engine of the small model."""
+        """`targets` maps a service's name to how to dial it and an engine of the small model."""
         self._ledger = ledger
         requests = [
             partial(
                 self._request,
-                Client(address, grace=ROUTER_GRACE),
+                Client(**dial, grace=ROUTER_GRACE),
                 service,
                 engine,
                 random.Random(f"{plan.seed} {service}"),
             )
-            for service, (address, engine) in targets.items()
+            for service, (dial, engine) in targets.items()
         ]
         load = Load(ledger, requests, partial(plan.pause, 0.15))
         self.run, self.rest = load.run, load.rest

@@ -1,6 +1,8 @@
 """Which faults a topology gets, and in what order."""
 
 from soak import faults as f
+from soak import neighbour_faults as n
+from soak.plan import NEIGHBOURS
 
 _ANYWHERE = [
     f.freeze_redis,
@@ -11,17 +13,31 @@ _ANYWHERE = [
     f.corrupt_values,
     f.kill_engine,
     f.pause_engine,
+    f.pause_rank,
     f.kill_service,
     f.pause_service,
 ]
 _FAILOVERS = [f.hand_over, f.kill_primary, f.freeze_primary]
+_NEIGHBOURS = [
+    n.freeze_in_mid_save,
+    n.stall_gets,
+    n.stall_puts,
+    n.flood_hints,
+    n.flood_lookups,
+    n.flood_saves,
+    n.large_among_pinned,
+    n.interrupt_calls,
+    n.fork_busy_store,
+]
 _DECKS = {
+    NEIGHBOURS: _NEIGHBOURS,
     "single": [*_ANYWHERE, f.kill_redis, f.kill_redis, f.slow_link],
     "sentinel": [*_ANYWHERE, *_FAILOVERS],
     "cluster": [*_ANYWHERE, *_FAILOVERS, f.reshard, f.reshard],
 }
 # Waiting for a fleet to be whole again takes seconds, so each fails over once, and last.
 _SHORT = {
+    NEIGHBOURS: _NEIGHBOURS,
     "single": [*_ANYWHERE, f.kill_redis, f.slow_link],
     "sentinel": [f.hand_over],
     "cluster": [f.reshard, f.kill_primary],

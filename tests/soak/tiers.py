@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from soak.plan import PATIENCE
 from support.fleets import SLOTS, ClusterFleet, SentinelFleet, answers
-from support.servers import RedisServer, wait_until
+from support.servers import RedisServer, free_port, wait_until
 
 MAX_MEMORY = 256 << 20
 _SETTINGS = (
@@ -40,8 +40,10 @@ def is_primary(server):
 
 
 class Single:
-    def __init__(self, stack, directory):
-        self.servers = [stack.enter_context(RedisServer(directory, *_SETTINGS))]
+    def __init__(self, stack, directory, tls):
+        self.tls_port = free_port()
+        settings = *_SETTINGS, *tls.redis_settings(self.tls_port)
+        self.servers = [stack.enter_context(RedisServer(directory, *settings))]
         self.url = self.servers[0].url
 
     def primaries(self, without=None):
@@ -52,7 +54,7 @@ class Single:
 
 
 class Sentinel:
-    def __init__(self, stack, directory):
+    def __init__(self, stack, directory, tls):
         self.fleet = stack.enter_context(SentinelFleet(directory, *_SETTINGS))
         self.servers, self.url = self.fleet.servers, self.fleet.url
         self._detect_within(_SLOW_MS)
@@ -88,7 +90,7 @@ class Sentinel:
 
 
 class Cluster:
-    def __init__(self, stack, directory):
+    def __init__(self, stack, directory, tls):
         settings = "cluster-replica-validity-factor 0", "cluster-allow-replica-migration no"
         fleet = ClusterFleet(directory, *_SETTINGS, *settings, replicas=True)
         self.fleet, self.url = stack.enter_context(fleet), fleet.url

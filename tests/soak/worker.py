@@ -37,10 +37,19 @@ class Worker:
         self._listener.start()
 
     def ask(self, method, *arguments):
+        self.tell(method, *arguments)
+        return self.answer(method)
+
+    def tell(self, method, *arguments):
         self._pipe.send((method, arguments))
+
+    def answer(self, method):
         try:
             kind, reply = self._replies.get(timeout=PATIENCE)
         except queue.Empty:
+            # A timed call has said so itself by now. This is for the others.
+            if not any(hang.startswith(f"{self.name}:") for hang in self._journal.hangs):
+                self._journal.record(self.name, "hang", method)
             raise AssertionError(f"{self.name} hangs in {method}") from None
         assert kind == "reply", f"{self.name} failed in {method}: {reply}"
         return reply

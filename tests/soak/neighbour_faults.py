@@ -1,0 +1,135 @@
+"""Bad neighbours. Each starts a process that misbehaves while the bystander expects service."""
+
+import time
+from contextlib import contextmanager, suppress
+
+from soak.content import BULKY
+from soak.plan import PATIENCE
+from support.servers import wait_until
+
+ARENA_BYTES = 16 << 20
+_ARENA_BLOCKS = ARENA_BYTES // BULKY.block_bytes
+
+
+def freeze_in_mid_save(rig, rng, seconds):
+    """Its requests for room wait at a frozen service, and are granted once it is frozen itself."""
+    stores = rng.randint(3, 5)
+    with rig.neighbour("savers:Savers", stores) as neighbour:
+        neighbour.ask("attached")
+
+        def holds_reservations():
+            neighbour.thaw()
+            neighbour.ask("flush")
+            rig.service.wait_for_no_pins()
+            with _frozen(rig.service):
+                neighbour.ask("save", rng.getrandbits(20), _ARENA_BLOCKS // 4)
+                time.sleep(0.1)
+                neighbour.freeze()
+            with suppress(AssertionError):
+                return wait_until(lambda: rig.service.pinned_bytes() >= ARENA_BYTES // 4, 2)
+
+        wait_until(holds_reservations, PATIENCE)
+        rig.journal.effects["MiB reserved by frozen engines"] += rig.service.pinned_bytes() >> 20
+        rig.expect_service(seconds)
+        if rng.random() < 0.5:  # Otherwise it dies with them.
+            neighbour.thaw()
+            neighbour.ask("flush")
+
+
+def flood_saves(rig, rng, seconds):
+    """Twice the write queue, while Redis pauses. The bystander saves behind that."""
+    with rig.neighbour("savers:Savers", 1) as neighbour:
+        with _frozen(rig.redis):
+            neighbour.ask("save", rng.getrandbits(20), _ARENA_BLOCKS // 2)
+            wait_until(lambda: rig.service.status()["host"]["used_bytes"] > ARENA_BYTES // 2)
+            rig.journal.effects["full write queues"] += 1
+            keys = rig.save()
+            rig.expect_host_hit(keeps_host=True)
+        rig.expect_in_redis(keys)
+        rig.expect_service(seconds / 2)
+
+
+def stall_gets(rig, rng, seconds):
+    streams = rng.randint(2, 3)
+    with rig.neighbour("streams:Streams", rng.getrandbits(20)) as neighbour:
+        neighbour.ask("stall_gets", streams, _ARENA_BLOCKS)
+        # A stream may keep its pins for a second. After thirty it is ended, which proves nothing.
+        with suppress(AssertionError):
+            wait_until(lambda: rig.service.pinned_bytes() <= streams * BULKY.block_bytes, 15)
+        rig.journal.effects["stalled Gets"] += rig.service.pinned_bytes() and streams
+        rig.expect_service(seconds / 2)
+        neighbour.ask("finish_gets")
+
+
+def stall_puts(rig, rng, seconds):
+    streams = rng.randint(24, 40)
+    with rig.neighbour("streams:Streams", rng.getrandbits(20)) as neighbour:
+        neighbour.ask("stall_puts", streams)
+        rig.journal.effects["stalled Puts"] += streams
+        rig.expect_service(seconds)
+        neighbour.ask("finish_puts")
+
+
+def flood_hints(rig, rng, seconds):
+    """Less urgent than the bystander, and more than a slow Redis can answer."""
+    with rig.neighbour("floods:HintFlood", rng.randint(1, 9)) as neighbour, _slow_redis(rig):
+        _flood(rig, neighbour, seconds, "hints refused")
+
+
+def flood_lookups(rig, rng, seconds):
+    with rig.neighbour("floods:LookupFlood", rng.getrandbits(20)) as neighbour, _slow_redis(rig):
+        _flood(rig, neighbour, seconds, "long lookups refused")
+
+
+def large_among_pinned(rig, rng, seconds):
+    """No gap between the pins holds a large block, so evicting for one would be in vain."""
+    with rig.neighbour("large_blocks:LargeAmongPinned", rng.getrandbits(20)) as neighbour:
+        neighbour.ask("scatter_pins", ARENA_BYTES, rng.randint(4, 7))
+        neighbour.ask("save_large")
+        neighbour.ask("run")
+        rig.expect_service(seconds, keeps_host=True)
+        rig.journal.effects["large blocks without room"] += neighbour.ask("stop")
+
+
+def interrupt_calls(rig, rng, seconds):
+    with rig.neighbour("interrupts:Interrupted", rng.random()) as neighbour:
+        _meanwhile(rig, neighbour, seconds, "interrupts caught")
+
+
+def fork_busy_store(rig, rng, seconds):
+    with rig.neighbour("forks:Forker", rng.random()) as neighbour:
+        _meanwhile(rig, neighbour, seconds, "forks")
+
+
+def _flood(rig, neighbour, seconds, effect):
+    neighbour.ask("run")
+    with suppress(AssertionError):
+        wait_until(lambda: neighbour.ask("refused"), PATIENCE / 4)
+    rig.expect_service(seconds)
+    refused = neighbour.ask("refused")
+    rig.expect(refused, "the service took in the whole flood")
+    rig.journal.effects[effect] += refused
+
+
+def _meanwhile(rig, neighbour, seconds, effect):
+    """For a neighbour that needs its main thread, and so cannot answer until it is done."""
+    neighbour.ask("attached")
+    neighbour.tell("misbehave", seconds)
+    rig.expect_service(seconds)
+    rig.journal.effects[effect] += neighbour.answer("misbehave")
+
+
+@contextmanager
+def _frozen(process):
+    process.freeze()
+    try:
+        yield
+    finally:
+        process.thaw()
+
+
+@contextmanager
+def _slow_redis(rig):
+    rig.relay.ask("delay", 0.01)
+    yield
+    rig.relay.ask("delay", 0)

@@ -1,0 +1,40 @@
+"""A node service whose crashes go into the journal."""
+
+import sys
+from contextlib import suppress
+
+import kvstore
+from soak.plan import PATIENCE
+from support.servers import KVSTORE, Service, wait_until
+
+
+class WatchedService(Service):
+    def __init__(self, journal, name, plan, directory, **settings):
+        self.name, self._journal, self._checksum = name, journal, plan.checksum
+        super().__init__(directory, **settings)
+
+    def start(self):
+        if not self._checksum and self.command[: len(KVSTORE)] == KVSTORE:
+            self.command[: len(KVSTORE)] = [sys.executable, "-m", "soak.unchecked_service"]
+        super().start()
+
+    def status(self):
+        """Waits for a service that is busy, or only just back."""
+
+        def status():
+            with suppress(kvstore.UnavailableError):
+                return self.admin.status()
+
+        return wait_until(status, PATIENCE)
+
+    def pinned_bytes(self):
+        return self.status()["host"]["pinned_bytes"]
+
+    def kill(self):
+        if self.process.poll() is not None or "Traceback" in self.log:
+            self._journal.record(self.name, "error", self.log[-4000:])
+        super().kill()
+
+    def __exit__(self, *_):
+        self.admin.close()
+        self.kill()
