@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +14,13 @@ import pytest
 import kvstore
 from soak.content import SMALL, make_blocks, tokens, wrong_blocks
 from soak.journal import Journal
-from soak.plan import Plan
+from soak.ledger import Ledger
+from soak.plan import HANG_SECONDS, Plan
 from soak.report import summarize
 from support.servers import ROOT
 
 _RUNS = {
+    "neighbours": "--topologies neighbours",
     "single": "--topologies single",
     "fleets": "--topologies sentinel cluster",
     "unchecked": "--topologies single --only corrupt_values --faults 50 --no-checksum",
@@ -53,15 +56,25 @@ def _stop(process):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("name", "faults"), [("single", 12), ("fleets", 3)])
+@pytest.mark.parametrize(("name", "faults"), [("single", 13), ("fleets", 3)])
 def test_under_faults_no_byte_is_wrong_hits_resume_and_nothing_leaks(runs, name, faults):
     report = json.load(runs[name].stdout)
     assert not set(report["missed"]) - _TIME_BOUNDS, json.dumps(report, indent=2)
     assert report["faults"] == faults
     assert min(report["reads_by_tier"][tier] for tier in ("remote", "remote_split")) > 0
+    assert report["agreed_hits"] > 0
     # With room for a busy machine. A wait without a deadline would still show.
     assert report["worst_overrun"] < 5 + report["worst_stall"], report["worst_calls"]
     assert report["worst_resume"] < 30, report["worst_resumes"]
+
+
+@pytest.mark.timeout(600)
+def test_beside_bad_neighbours_an_engine_keeps_its_hits_saves_and_deadlines(runs):
+    report = json.load(runs["neighbours"].stdout)
+    assert not set(report["missed"]) - _TIME_BOUNDS, json.dumps(report, indent=2)
+    # Each has an effect of its own, which shows that it did misbehave.
+    assert report["faults"] == sum(map(bool, report["effects"].values())) == 9, report["effects"]
+    assert report["worst_overrun"] < 5 + report["worst_stall"], report["worst_calls"]
 
 
 @pytest.mark.timeout(600)
@@ -93,3 +106,26 @@ def test_a_late_call_is_excused_only_by_its_own_process_being_paused():
     assert [(call["worker"], call["stalled"]) for call in report["worst_calls"]] == [
         ("running", 0.15)
     ]
+
+
+def test_a_call_that_does_not_return_counts_as_one_hang():
+    journal = Journal()
+    ledger = Ledger(SimpleNamespace(send=lambda message: journal.record("engine", *message)))
+    for name, timeout in (("late", -1), ("stuck", -HANG_SECONDS - 1)):
+        with ledger.timed(name, timeout):
+            ledger.flush()
+            ledger.flush()
+    report = summarize(Plan(reads=0, faults=0), journal, seconds=3)
+    assert report["hang_examples"] == ["engine: stuck"]
+    assert "hangs" in report["missed"]
+
+
+def test_ranks_may_split_only_into_a_hit_and_0_as_their_own_service_dies_or_freezes():
+    journal = Journal()
+    journal.pauses += [("service", 1.0, 2.0), ("rank-1", 5.0, 6.0)]
+    journal.kills.append(("service", 3.0, 3.1))
+    for hits, started in (((4, 0), 0.9), ((0, 4), 2.9), ((4, 3), 1.5), ((5, 0), 5.5)):
+        journal.record("rank-0", "split", hits, started, started + 0.2, "service")
+    report = summarize(Plan(reads=0, faults=0), journal, seconds=7)
+    assert report["missed"] == ["ranks that disagree"]
+    assert report["split_examples"] == ["(4, 3) in the warm-up", "(5, 0) in the warm-up"]

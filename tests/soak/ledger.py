@@ -17,7 +17,6 @@ class Ledger:
         self._pipe, self._lock = pipe, threading.RLock()
         self._counts = Counter()
         self._calls, self._hung = {}, set()
-        threading.Thread(target=self._tick, daemon=True).start()
 
     def send(self, kind, *body):
         with self._lock:
@@ -35,6 +34,11 @@ class Ledger:
             for call in self._calls.values():
                 self._tell_if_over(*call)
                 self._tell_if_hung(*call)
+
+    def keep_flushing(self):
+        while True:
+            time.sleep(0.1)
+            self.flush()
 
     @contextmanager
     def timed(self, name, timeout, service=None):
@@ -63,11 +67,6 @@ class Ledger:
         if time.monotonic() > started + timeout + HANG_SECONDS and started not in self._hung:
             self._hung.add(started)
             self.send("hang", name)
-
-    def _tick(self):
-        while True:
-            time.sleep(0.1)
-            self.flush()
 
 
 class Load:

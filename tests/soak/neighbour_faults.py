@@ -50,9 +50,11 @@ def flood_saves(rig, rng, seconds):
 
 
 def stall_gets(rig, rng, seconds):
-    streams = rng.randint(2, 3)
+    """The first stream has all of the arena, and the second what the first has sent."""
+    lengths = _ARENA_BLOCKS, rng.randint(_ARENA_BLOCKS // 3, _ARENA_BLOCKS // 2)
+    streams = len(lengths)
     with rig.neighbour("streams:Streams", rng.getrandbits(20)) as neighbour:
-        neighbour.ask("stall_gets", streams, _ARENA_BLOCKS)
+        neighbour.ask("stall_gets", lengths)
         # A stream may keep its pins for a second. After thirty it is ended, which proves nothing.
         with suppress(AssertionError):
             wait_until(lambda: rig.service.pinned_bytes() <= streams * BULKY.block_bytes, 15)
@@ -62,7 +64,7 @@ def stall_gets(rig, rng, seconds):
 
 
 def stall_puts(rig, rng, seconds):
-    streams = rng.randint(24, 40)
+    streams = rng.randint(8, 16)
     with rig.neighbour("streams:Streams", rng.getrandbits(20)) as neighbour:
         neighbour.ask("stall_puts", streams)
         rig.journal.effects["stalled Puts"] += streams
@@ -72,13 +74,13 @@ def stall_puts(rig, rng, seconds):
 
 def flood_hints(rig, rng, seconds):
     """Less urgent than the bystander, and more than a slow Redis can answer."""
-    with rig.neighbour("floods:HintFlood", rng.randint(1, 9)) as neighbour, _slow_redis(rig):
-        _flood(rig, neighbour, seconds, "hints refused")
+    with rig.neighbour("floods:HintFlood", rng.randint(1, 9)) as neighbour:
+        _flood(rig, neighbour, seconds, "hints refused", delay=0.02)
 
 
 def flood_lookups(rig, rng, seconds):
-    with rig.neighbour("floods:LookupFlood", rng.getrandbits(20)) as neighbour, _slow_redis(rig):
-        _flood(rig, neighbour, seconds, "long lookups refused")
+    with rig.neighbour("floods:LookupFlood", rng.getrandbits(20)) as neighbour:
+        _flood(rig, neighbour, seconds, "long lookups refused", delay=0.005)
 
 
 def large_among_pinned(rig, rng, seconds):
@@ -101,11 +103,14 @@ def fork_busy_store(rig, rng, seconds):
         _meanwhile(rig, neighbour, seconds, "forks")
 
 
-def _flood(rig, neighbour, seconds, effect):
-    neighbour.ask("run")
-    with suppress(AssertionError):
+def _flood(rig, neighbour, seconds, effect, delay):
+    """Redis pauses until the flood has met the service's limit, and is slow from then on."""
+    rig.relay.ask("delay", delay)
+    with _frozen(rig.redis), suppress(AssertionError):
+        neighbour.ask("run")
         wait_until(lambda: neighbour.ask("refused"), PATIENCE / 4)
     rig.expect_service(seconds)
+    rig.relay.ask("delay", 0)
     refused = neighbour.ask("refused")
     rig.expect(refused, "the service took in the whole flood")
     rig.journal.effects[effect] += refused
@@ -126,10 +131,3 @@ def _frozen(process):
         yield
     finally:
         process.thaw()
-
-
-@contextmanager
-def _slow_redis(rig):
-    rig.relay.ask("delay", 0.01)
-    yield
-    rig.relay.ask("delay", 0)

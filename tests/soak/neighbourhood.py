@@ -10,6 +10,7 @@ from soak.certificates import Certificates
 from soak.content import BYSTANDER
 from soak.neighbour_faults import ARENA_BYTES, flood_lookups
 from soak.plan import PATIENCE
+from soak.schedule import deck
 from soak.service import WatchedService
 from soak.tiers import Single
 from soak.worker import Worker
@@ -24,6 +25,7 @@ class Neighbourhood(BaseRig):
 
     def __init__(self, stack, journal, plan, topology, directory):
         self.journal, self._topology, self._numbers = journal, topology, itertools.count()
+        self._plan = plan
         tls = Certificates(directory)
         tier = Single(stack, directory, tls)
         self.redis = tier.servers[0]
@@ -61,8 +63,9 @@ class Neighbourhood(BaseRig):
     def warm_up(self):
         """With a flood, since allocators keep what the first one takes. Only more is a leak."""
         self._lay_out_prompts()
-        flood_lookups(self, random.Random(0), 0)
-        self._lay_out_prompts()
+        if flood_lookups in deck(self._plan, self._topology):
+            flood_lookups(self, random.Random(0), 0)
+            self._lay_out_prompts()
 
     def expect_hits(self):
         started = time.monotonic()

@@ -52,6 +52,7 @@ def summarize(plan, journal, seconds):
             kind: max((each[kind] for each in growth.values()), default=0)
             for kind in ("threads", "descriptors", "arenas", "memory")
         },
+        "memory_gained": {name: each["memory"] >> 20 for name, each in growth.items()},
         "leaks": leaks(growth),
         "errors": journal.errors[:10],
     }
@@ -71,6 +72,7 @@ def render(plan, report):
         f"Hits and saves that the bystander was owed: {report['bystander_checks']:,}",
         f"Faults: {_listed(report['faults_by_kind'])}",
         f"Their effects: {_listed(report['effects'])}",
+        f"MiB gained: {_listed(dict(Counter(report['memory_gained']).most_common(4)))}",
         f"Hits resumed after a median of {report['median_resume']} s. The slowest:",
         *(f"  {took} s after {fault}" for fault, took in report["worst_resumes"]),
         f"The machine's longest stall was {report['worst_stall'] * 1000:.0f} ms, and"

@@ -1,6 +1,7 @@
 """A router that looks up, hints, puts and gets over gRPC, on every service."""
 
 import random
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,14 @@ from soak.plan import ROUTER_GRACE
 _WRITER = 7
 
 
+def _connect(dial):
+    """So that no timed call includes the first handshake."""
+    client = Client(**dial, grace=ROUTER_GRACE)
+    with suppress(kvstore.UnavailableError):
+        client.engines()
+    return client
+
+
 class Router:
     def __init__(self, ledger, targets, plan):
         """`targets` maps a service's name to how to dial it and an engine of the small model."""
@@ -21,7 +30,7 @@ class Router:
         requests = [
             partial(
                 self._request,
-                Client(**dial, grace=ROUTER_GRACE),
+                _connect(dial),
                 service,
                 engine,
                 random.Random(f"{plan.seed} {service}"),

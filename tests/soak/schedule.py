@@ -42,16 +42,20 @@ _SHORT = {
     "sentinel": [f.hand_over],
     "cluster": [f.reshard, f.kill_primary],
 }
-NAMES = sorted({fault.__name__ for deck in _DECKS.values() for fault in deck})
+NAMES = sorted({fault.__name__ for faults in _DECKS.values() for fault in faults})
+
+
+def deck(plan, topology):
+    faults = (_SHORT if plan.short and not plan.only else _DECKS)[topology]
+    return [fault for fault in faults if not plan.only or fault.__name__ in plan.only]
 
 
 def deal(plan, topology, rng):
     """Whole shuffled decks, so that every fault comes up about as often."""
-    deck = (_SHORT if plan.short and not plan.only else _DECKS)[topology]
-    deck = [fault for fault in deck if not plan.only or fault.__name__ in plan.only]
+    faults = deck(plan, topology)
     if plan.short and not plan.only:
-        return deck
+        return faults
     count, dealt = -(-plan.faults // len(plan.topologies)), []
-    while deck and len(dealt) < count:
-        dealt += rng.sample(deck, len(deck))
+    while faults and len(dealt) < count:
+        dealt += rng.sample(faults, len(faults))
     return dealt[:count]

@@ -99,6 +99,7 @@ def _serve(pipe, role, arguments):
     # As serving engines do: a full collection over torch's objects stops every thread.
     gc.freeze()
     ledger = Ledger(pipe)
+    threading.Thread(target=ledger.keep_flushing, daemon=True).start()
     logging.getLogger().addHandler(_ErrorsToLedger(ledger))
     threading.excepthook = lambda crash: ledger.send(
         "error", "".join(traceback.format_exception(crash.exc_value))

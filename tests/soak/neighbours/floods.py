@@ -43,7 +43,7 @@ class HintFlood(_Flood):
             ).SerializeToString()
             for n in itertools.count()
         )
-        super().__init__(ledger, address, "Prefetch", requests, at_once=96, pause=0.05)
+        super().__init__(ledger, address, "Prefetch", requests, at_once=32, pause=0.05)
 
 
 class LookupFlood(_Flood):

@@ -26,11 +26,11 @@ class Streams:
         self._stub = blocks_pb2_grpc.BlockServiceStub(self._channel)
         self._stalled, self._go_on = [], threading.Event()
 
-    def stall_gets(self, count, blocks):
-        chains = [self._new_keys(blocks) for _ in range(2)]
-        for keys in chains:
+    def stall_gets(self, lengths):
+        chains = [self._new_keys(blocks) for blocks in lengths]
+        for keys in reversed(chains):
             self._client.put(make_blocks(BULKY, keys, _WRITER), keys=keys, namespace=FIELDS)
-        for keys in itertools.islice(itertools.cycle(chains[::-1]), count):
+        for keys in chains:
             request = blocks_pb2.GetRequest(
                 target=TARGET, prompt={"keys": keys}, timeout_seconds=PATIENCE
             )
