@@ -25,8 +25,7 @@ def freeze_in_mid_save(rig, rng, seconds):
                 neighbour.ask("save", rng.getrandbits(20), _ARENA_BLOCKS // 4)
                 time.sleep(0.1)
                 neighbour.freeze()
-            with suppress(AssertionError):
-                return wait_until(lambda: rig.service.pinned_bytes() >= ARENA_BYTES // 4, 2)
+            return _comes_true(lambda: rig.service.pinned_bytes() >= ARENA_BYTES // 4, 2)
 
         wait_until(holds_reservations, PATIENCE)
         rig.journal.effects["MiB reserved by frozen engines"] += rig.service.pinned_bytes() >> 20
@@ -56,9 +55,9 @@ def stall_gets(rig, rng, seconds):
     with rig.neighbour("streams:Streams", rng.getrandbits(20)) as neighbour:
         neighbour.ask("stall_gets", lengths)
         # A stream may keep its pins for a second. After thirty it is ended, which proves nothing.
-        with suppress(AssertionError):
-            wait_until(lambda: rig.service.pinned_bytes() <= streams * BULKY.block_bytes, 15)
-        rig.journal.effects["stalled Gets"] += rig.service.pinned_bytes() and streams
+        let_go = _comes_true(lambda: rig.service.pinned_bytes() <= streams * BULKY.block_bytes, 9)
+        rig.expect(let_go, "stalled readers keep more than a block each")
+        rig.journal.effects["stalled Gets"] += streams if rig.service.pinned_bytes() else 0
         rig.expect_service(seconds / 2)
         neighbour.ask("finish_gets")
 
@@ -106,9 +105,9 @@ def fork_busy_store(rig, rng, seconds):
 def _flood(rig, neighbour, seconds, effect, delay):
     """Redis pauses until the flood has met the service's limit, and is slow from then on."""
     rig.relay.ask("delay", delay)
-    with _frozen(rig.redis), suppress(AssertionError):
+    with _frozen(rig.redis):
         neighbour.ask("run")
-        wait_until(lambda: neighbour.ask("refused"), PATIENCE / 4)
+        _comes_true(lambda: neighbour.ask("refused"), PATIENCE / 4)
     rig.expect_service(seconds)
     rig.relay.ask("delay", 0)
     refused = neighbour.ask("refused")
@@ -122,6 +121,12 @@ def _meanwhile(rig, neighbour, seconds, effect):
     neighbour.tell("misbehave", seconds)
     rig.expect_service(seconds)
     rig.journal.effects[effect] += neighbour.answer("misbehave")
+
+
+def _comes_true(condition, seconds):
+    with suppress(AssertionError):
+        return wait_until(condition, seconds)
+    return False
 
 
 @contextmanager

@@ -65,7 +65,9 @@ class Neighbourhood(BaseRig):
         self._lay_out_prompts()
         if flood_lookups in deck(self._plan, self._topology):
             flood_lookups(self, random.Random(0), 0)
-            self._lay_out_prompts()
+        else:
+            self.expect_service(0)
+        self._lay_out_prompts()
 
     def expect_hits(self):
         started = time.monotonic()

@@ -16,6 +16,7 @@ from soak.plan import HANG_SECONDS
 _THREADS, _PROMPTS, _PROMPT_BLOCKS = 2, 8, 64
 # However slow the machine.
 _LEAST_FORKS = 12
+_HAS_ARENA = 3
 
 
 class Forker:
@@ -31,7 +32,7 @@ class Forker:
 
     def misbehave(self, seconds):
         """Returns how many times it forked."""
-        until, forks = time.monotonic() + seconds, 0
+        until, forks, statuses = time.monotonic() + seconds, 0, set()
         self._load.run()
         while forks < _LEAST_FORKS or time.monotonic() < until:
             time.sleep(self._rng.random() / 100)
@@ -42,8 +43,11 @@ class Forker:
             if status == -signal.SIGALRM:
                 self._ledger.send("hang", "a forked child's call")
                 break
-            assert status == 0, f"a forked child ended with {status}, and says why on stderr"
+            statuses.add(status)
         self._load.rest()
+        for status in statuses - {0}:
+            what = "maps the arena" if status == _HAS_ARENA else f"ended with {status}"
+            self._ledger.send("error", f"a forked child {what}")
         return forks
 
     def _request(self, rng):
@@ -67,8 +71,7 @@ class Forker:
             self._store.flush(0.01)
             self._store.close()
             maps = Path("/proc/self/maps")
-            assert not maps.exists() or "kvstore-arena" not in maps.read_text(), "it has the arena"
-            os._exit(0)
+            os._exit(_HAS_ARENA if maps.exists() and "kvstore-arena" in maps.read_text() else 0)
         except BaseException:
             traceback.print_exc()
         finally:

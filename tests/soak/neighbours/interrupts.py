@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from soak.content import SMALL, tokens
 from soak.neighbours.stores import fill, open_store, read, save
@@ -68,7 +68,9 @@ class Interrupted:
             while self._held:
                 self._held.pop().release()
             assert not store.flush().pending, "a save never ends after Ctrl-C"
-            wait_until(lambda: store.available_blocks == _POOL_BLOCKS, HANG_SECONDS)
+            with suppress(AssertionError):
+                wait_until(lambda: store.available_blocks == _POOL_BLOCKS, HANG_SECONDS / 2)
+            assert store.available_blocks == _POOL_BLOCKS, "the pool lost a block to Ctrl-C"
             with store.prefetch(self._stored).result() as lease:
                 assert lease.num_blocks == len(self._stored), "a hit is short after Ctrl-C"
                 self._ledger.check(SMALL, self._stored, read(store, lease.block_ids))
