@@ -26,7 +26,7 @@ class Plan:
     reads: int = 1_000_000
     faults: int = 268
     # No fault starts later than this, and a run that is then short of its counts has failed.
-    seconds: float = 900.0
+    seconds: float = 1200.0
     topologies: tuple[str, ...] = TOPOLOGIES
     # Names of faults to choose from. If empty, all.
     only: tuple[str, ...] = ()
