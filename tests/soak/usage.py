@@ -1,6 +1,7 @@
 """What a process holds, measured from outside."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,11 +18,21 @@ def measure(pid, pooled_ports):
     pooled = sum(min(peers[port], POOLED_CONNECTIONS) for port in pooled_ports)
     return {
         "threads": process.num_threads(),
+        # Counted above too. gRPC sizes this pool itself, so the report tells it from our own.
+        "threads of gRPC's pool": _thread_names(pid).count("event_engine"),
         "descriptors": process.num_fds() - pooled,
         # An arena counts as resident only as it is touched, so arenas are counted by inode.
         "memory": memory.rss - getattr(memory, "shared", 0),
         "arenas": len({line.split()[4] for line in lines if "/memfd:" in line}),
     }
+
+
+def _thread_names(pid):
+    names = []
+    for file in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with suppress(OSError):
+            names.append(file.read_text().strip())
+    return names
 
 
 def leaks(growth):
