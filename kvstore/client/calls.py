@@ -51,6 +51,7 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
     else:
         target = types_pb2.Target(engine=engine, model=model, namespace_id=namespace)
     keys, lora, salted = chain.get("keys"), as_lora(chain.get("lora")), chain.get("salted", False)
+    salted = salted is not None and bool(operator.index(salted))
     if keys is None and isinstance(token_ids, BlockKeys):
         keys, token_ids = token_ids, None
     if (token_ids is None) == (keys is None):
@@ -70,7 +71,7 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
         keys=keys,
         recipe=recipe,
         salt=as_salt(chain.get("salt")),
-        salted=salted is not None and bool(operator.index(salted)),
+        salted=salted,
         lora=lora and dict(zip(("name", "path", "revision"), lora, strict=False)),
         media=[{"id": i, "offset": at, "length": n} for i, at, n in media],
     )

@@ -86,10 +86,6 @@ def _unusual_state(model: Any) -> Iterator[object]:
                     ours = module.get_buffer(key)
                     if not torch.allclose(ours.cpu().float(), usual.cpu().float(), atol=0):
                         yield name, key, ours
-    config = model.config.get_text_config(decoder=True)
-    # sdpa ignores the cap, and the other kinds of attention apply it.
-    if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation != "sdpa":
-        yield "softcapping"
 
 
 def _bytes(tensor: torch.Tensor) -> memoryview:

@@ -20,15 +20,8 @@ def packed_weights():
     return [quantize(model, {torch.nn.Linear}) for model in (make_model("llama"), tuned)]
 
 
-def soft_capping():
-    models = make_model("gemma2"), make_model("gemma2")
-    for model, attention in zip(models, ("sdpa", "eager"), strict=True):
-        model.set_attn_implementation(attention)
-    return models
-
-
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("pair", [rounded_rope, packed_weights, soft_capping])
+@pytest.mark.parametrize("pair", [rounded_rope, packed_weights])
 def test_state_outside_the_weights_keeps_models_apart(pair):
     one, other = pair()
     assert hash_model(one) != hash_model(other) == hash_model(pair()[1])
