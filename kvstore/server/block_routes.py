@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing
 from typing import Any, TypeVar
 
 import grpc
@@ -22,6 +23,7 @@ from kvstore_workers.backlog import Receipt
 T = TypeVar("T")
 
 _PIECE_BYTES = 1 << 20
+_LINGER_SECONDS = 0.02
 # A client that stops reading or sending loses its call.
 _IDLE_SECONDS = 30.0
 # One that takes longer than this over a block loses the pins on the blocks after it.
@@ -48,18 +50,17 @@ class BlockRoutes:
         writes: list[Receipt] = []
         # Gathered outside the arena, so that a slow sender holds none of it.
         data = bytearray()
-        while request is not grpc.aio.EOF:
-            data += request.data
-            if received * size + len(data) > len(span) * size:
-                raise ValueError(f"the data is more than the prompt's {len(span)} blocks")
-            request = await _in_time(context.read())
-            # Each batch costs the lower tier a round trip, so small blocks are gathered first.
-            while len(data) >= (size if request is grpc.aio.EOF else max(size, _PIECE_BYTES)):
-                whole = span.cut(received, received + min(len(data) // size, MAX_KEYS))
-                stored = 0 if dropped else await self._store(namespace, whole, data, writes)
-                dropped += 0 if stored else len(whole)
-                received += stored or len(whole)
-                del data[: (stored or len(whole)) * size]
+        async with aclosing(_gathered(context, request)) as pieces:
+            async for piece in pieces:
+                data += piece
+                if received * size + len(data) > len(span) * size:
+                    raise ValueError(f"the data is more than the prompt's {len(span)} blocks")
+                while len(data) >= size:
+                    whole = span.cut(received, received + min(len(data) // size, MAX_KEYS))
+                    stored = 0 if dropped else await self._store(namespace, whole, data, writes)
+                    dropped += 0 if stored else len(whole)
+                    received += stored or len(whole)
+                    del data[: (stored or len(whole)) * size]
         if data:
             raise ValueError(
                 f"the data ends {len(data)} bytes into a block of {size}. The {received} whole"
@@ -129,11 +130,7 @@ class BlockRoutes:
         return target.namespaces[0], span
 
     async def _store(
-        self,
-        namespace: Namespace,
-        span: Span,
-        data: bytearray,
-        writes: list[Receipt],
+        self, namespace: Namespace, span: Span, data: bytearray, writes: list[Receipt]
     ) -> int:
         """Store one batch from the start of `data`, and return how many blocks that was."""
         reservation = await self._node.reserve(namespace, span)
@@ -146,6 +143,23 @@ class BlockRoutes:
                 target[:] = source[position * size : (position + 1) * size]
         writes.append(reservation.commit())
         return reservation.num_keys
+
+
+async def _gathered(context: Any, request: Any) -> AsyncGenerator[bytearray, None]:
+    """A Put's data. Each batch costs a round trip below, so a burst of messages is joined."""
+    joined = bytearray()
+    while request is not grpc.aio.EOF:
+        joined += request.data
+        reading = asyncio.ensure_future(_in_time(context.read()))
+        try:
+            if len(joined) < _PIECE_BYTES:
+                await asyncio.wait([reading], timeout=_LINGER_SECONDS)
+            if not reading.done() or reading.exception() or reading.result() is grpc.aio.EOF:
+                yield joined
+                joined = bytearray()
+            request = await reading
+        finally:
+            reading.cancel()
 
 
 async def _in_time(step: Awaitable[T]) -> T:
