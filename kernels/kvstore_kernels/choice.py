@@ -1,13 +1,13 @@
 """Picks the fastest kernel that is at hand and works."""
 
 import logging
+import math
 import mmap
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kvstore_kernels.codec import Codec
 from kvstore_kernels.host_buffer import HostBuffer
@@ -15,10 +15,11 @@ from kvstore_kernels.pages import Pages
 from kvstore_kernels.reference import ReferenceCodecKernel, ReferenceKernel
 from kvstore_kernels.staged import Gather, StagedKernel
 from kvstore_kernels.streams import CudaStreams, Streams
+from kvstore_kernels.transfer import Transfer
 
 log = logging.getLogger(__name__)
 
-Kernel = Callable[[HostBuffer, NDArray[np.int64], NDArray[np.int64], range, bool], None]
+Kernel = Callable[[Transfer], None]
 
 
 def best_kernel(pool: Pages | Codec, streams: Streams) -> Kernel:
@@ -50,7 +51,7 @@ def reference_for(pool: Pages | Codec) -> Kernel:
 
 
 def checked(kind: Callable[[Any], Kernel], pool: Pages | Codec, streams: Streams) -> Kernel:
-    """That kind of kernel if a round trip on scratch memory agrees with the reference."""
+    """Returns `kind(pool)`, or the reference kernel if the two disagree on scratch memory."""
     try:
         ours, expected = (_round_trip(each, pool, streams) for each in (kind, reference_for))
         if all(map(torch.equal, ours, expected)):
@@ -66,11 +67,11 @@ def _round_trip(
     kind: Callable[[Any], Kernel], like: Pages | Codec, streams: Streams
 ) -> list[torch.Tensor]:
     pool, memory = _scratch_pages(like) if isinstance(like, Pages) else _scratch_codec(like)
-    kernel, slot = kind(pool), -(-pool.block_bytes // 64) * 64
+    kernel, slot = kind(pool), math.ceil(pool.block_bytes / 64) * 64
     host, offsets = HostBuffer(mmap.mmap(-1, 4 * slot), like.device), np.array([3, 0, 1]) * slot
     for to_device, block_ids in ((False, [4, 0, 2]), (True, [1, 5, 3])):
         with streams.side(to_device, [streams.mark()]):
-            kernel(host, offsets, np.array(block_ids), range(2), to_device)
+            kernel(Transfer(host, offsets, np.array(block_ids), range(2), to_device))
     return [host.bytes.clone(), memory.cpu()]
 
 

@@ -4,14 +4,12 @@ from contextlib import suppress
 from typing import Any
 
 import numba
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
-from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.pages import Pages
+from kvstore_kernels.transfer import Transfer
 
 _LINE = 64
 
@@ -77,13 +75,7 @@ class CpuKernel:
     def __init__(self, pages: Pages) -> None:
         self._pages = pages
 
-    def __call__(
-        self,
-        host: HostBuffer,
-        offsets: NDArray[np.int64],
-        block_ids: NDArray[np.int64],
-        layers: range,
-        to_device: bool,
-    ) -> None:
+    def __call__(self, transfer: Transfer) -> None:
+        host, offsets, block_ids, layers, to_device = transfer
         table = self._pages.table[self._pages.rows(layers)]
         _compiled(table, host.bytes.data_ptr(), offsets, block_ids, to_device)

@@ -7,23 +7,21 @@ of formats is compiled when a store first needs it, and kept on disk.
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
 from kvstore_kernels.codec import ALIGNMENT, FORMATS, Codec
 from kvstore_kernels.cpu import compile_nogil, fence
-from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.quantize import LEAST_SCALE, LIMITS
+from kvstore_kernels.transfer import Transfer
 
 _I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 
 
 class _Row:
-    """Emits the code for one row. Signs go apart from magnitudes, which are float32."""
+    """Emits the code for one row. It handles signs separately, and magnitudes as float32."""
 
     def __init__(self, builder: Any, variant: str) -> None:
         pool, codes, lanes = variant.split()
@@ -94,10 +92,10 @@ class _Row:
             odd = self._with("and_", self._with("lshr", bits, cut), 1)
             bits = self._with("add", b.add(bits, odd), (1 << cut - 1) - 1 - (127 - bias << 23))
             normal = self._with("lshr", bits, cut)
-            is_bfloat = dtype == torch.bfloat16
-            result = (
-                normal if is_bfloat else self._where(value, "<", 2.0 ** (1 - bias), result, normal)
-            )
+            if dtype == torch.bfloat16:
+                result = normal
+            else:
+                result = self._where(value, "<", 2.0 ** (1 - bias), result, normal)
         return b.trunc(result, self._vector(_I16))
 
     def _vector(self, element: Any) -> Any:
@@ -127,14 +125,12 @@ def _row_ir(_: Any, variant: Any, step: Any, paged: Any, stored: Any, scale: Any
     """Runs a method of _Row. `scale` is an address: a computed scale is written to it first."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        row, place = (
-            _Row(builder, variant.literal_value),
-            builder.inttoptr(args[4], _F32.as_pointer()),
-        )
+        row = _Row(builder, variant.literal_value)
+        scale_pointer = builder.inttoptr(args[4], _F32.as_pointer())
         if step.literal_value == "scale":
-            builder.store(row.scale(args[2]), place)
+            builder.store(row.scale(args[2]), scale_pointer)
         else:
-            getattr(row, step.literal_value)(args[2], args[3], builder.load(place))
+            getattr(row, step.literal_value)(args[2], args[3], builder.load(scale_pointer))
 
     return types.void(variant, step, types.int64, types.int64, types.int64), generate
 
@@ -160,11 +156,11 @@ def _compile(variant: str) -> Any:
                 address, block_stride, token_stride, head_stride = table[page]
                 address += block_ids[block] * block_stride
                 stored = host + offsets[block] + page * page_bytes
-                own = stored + tokens * heads * head_dim
+                own_scale = stored + tokens * heads * head_dim
                 for token in range(tokens):
                     for head in range(heads):
                         paged = address + token * token_stride + head * head_stride
-                        scale = scales + 4 * (page * heads + head) if scales else own
+                        scale = scales + 4 * (page * heads + head) if scales else own_scale
                         if to_device:
                             _row(variant, "dequantize", paged, stored, scale)
                         else:
@@ -172,7 +168,7 @@ def _compile(variant: str) -> Any:
                                 _row(variant, "scale", paged, stored, scale)
                             _row(variant, "quantize", paged, stored, scale)
                         stored += head_dim
-                        own += 4
+                        own_scale += 4
         fence()
 
     return compile_nogil(
@@ -188,22 +184,15 @@ class CpuCodecKernel:
         variant = f"{codec.pool_dtype} {codec.dtype} {codec.head_dim}"
         self._convert = _compile(variant.replace("torch.", ""))
 
-    def __call__(
-        self,
-        host: HostBuffer,
-        offsets: NDArray[np.int64],
-        block_ids: NDArray[np.int64],
-        layers: range,
-        to_device: bool,
-    ) -> None:
-        codec, pages = self._codec, self._codec.pages(layers)
+    def __call__(self, transfer: Transfer) -> None:
+        codec, pages = self._codec, self._codec.pages(transfer.layers)
         self._convert(
             codec.table,
             (codec.tokens, codec.heads, codec.head_dim, codec.page_bytes),
             (pages.start, pages.stop),
             0 if codec.computed else codec.scales.data_ptr(),
-            host.bytes.data_ptr(),
-            offsets,
-            block_ids,
-            to_device,
+            transfer.host.bytes.data_ptr(),
+            transfer.offsets,
+            transfer.block_ids,
+            transfer.to_device,
         )

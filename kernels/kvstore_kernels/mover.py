@@ -10,6 +10,7 @@ from kvstore_kernels.codec import ALIGNMENT, Codec
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.pages import Pages
 from kvstore_kernels.streams import Streams, streams_for
+from kvstore_kernels.transfer import Transfer
 
 
 class Mover:
@@ -51,4 +52,4 @@ class Mover:
         places, ids = np.array(offsets, dtype=np.int64), np.array(block_ids, dtype=np.int64)
         assert not (places % self._alignment).any(), "slots start on cache lines"
         with self.streams.side(to_device, after):
-            self._kernel(host, places, ids, layers or range(pages.num_layers), to_device)
+            self._kernel(Transfer(host, places, ids, layers or range(pages.num_layers), to_device))

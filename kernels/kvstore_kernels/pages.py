@@ -11,7 +11,7 @@ import torch
 Layer = torch.Tensor | Sequence[torch.Tensor]
 
 WORD_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MAX_PAGES_A_TENSOR = 4096
+_MAX_PAGES_PER_TENSOR = 4096
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,10 @@ def _byte_view(tensor: torch.Tensor, block_dim: int) -> tuple[torch.Tensor, str]
     while inner and blocks.stride(inner[0]) == run:
         run *= blocks.shape[inner.pop(0)]
     outer = [0, *reversed(inner)]
-    if (pages := math.prod(blocks.shape[dim] for dim in inner)) > _MAX_PAGES_A_TENSOR:
+    if (pages := math.prod(blocks.shape[dim] for dim in inner)) > _MAX_PAGES_PER_TENSOR:
         raise ValueError(
             f"a tensor with strides {list(tensor.stride())} scatters a block over {pages} pieces of"
-            f" {run * item} bytes, and the most is {_MAX_PAGES_A_TENSOR}"
+            f" {run * item} bytes, and the most is {_MAX_PAGES_PER_TENSOR}"
         )
     view = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
         tensor.untyped_storage(),

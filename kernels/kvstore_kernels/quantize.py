@@ -23,5 +23,5 @@ def dequantize(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) ->
 def row_scales(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """For each row of the last dimension, the scale that fits its largest finite value."""
     largest = values.float().nan_to_num(0.0, 0.0, 0.0).abs_().amax(-1, keepdim=True)
-    # A GPU divides by a number through its reciprocal, so we say so on every device.
+    # A GPU divides by a number through its reciprocal, so every device multiplies by that.
     return (largest * (1 / LIMITS[dtype])).clamp_(min=LEAST_SCALE)

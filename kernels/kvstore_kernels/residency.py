@@ -23,7 +23,7 @@ PIECE_BYTES = 32 << 20
 _REST_FACTOR = 2.0
 
 _libc = ctypes.CDLL(None)
-# An old arena and its successor take turns, so that together they keep to the pace.
+# After a restart, the old and the new arena take turns, so the driver still gets its rests.
 _driver_turn = threading.Lock()
 # No thread may be inside CUDA while the exiting process unloads it.
 atexit.register(_driver_turn.acquire, timeout=2)
@@ -37,21 +37,21 @@ class Residency:
         self.piece_bytes, self.locked_bytes = PIECE_BYTES, 0
         self._prepared = threading.Event()
         # True to prepare and False to release. Unlike a lock, this is safe to use in a finalizer.
-        self._wanted: SimpleQueue[bool] = SimpleQueue()
+        self._requests: SimpleQueue[bool] = SimpleQueue()
         self._released = False
         threading.Thread(target=self._run, args=[memory], name="kvstore-arena", daemon=True).start()
 
     def prepare(self) -> threading.Event:
-        self._wanted.put(True)
+        self._requests.put(True)
         return self._prepared
 
     def release(self) -> None:
-        """No copy may be running. It returns at once."""
+        """Returns at once. The caller must have no copy running."""
         self._released = True
-        self._wanted.put(False)
+        self._requests.put(False)
 
     def _run(self, memory: Any) -> None:
-        if not self._wanted.get():
+        if not self._requests.get():
             return
         data = np.frombuffer(memory, dtype=np.uint8)
         pieces = np.split(data, range(self.piece_bytes, len(data), self.piece_bytes))
@@ -64,7 +64,7 @@ class Residency:
             if locked == number and self._lock(piece.ctypes.data, len(piece)):
                 locked += 1
         self._prepared.set()
-        while self._wanted.get():
+        while self._requests.get():
             pass
         for number, piece in enumerate(pieces):
             if number < locked:

@@ -54,7 +54,7 @@ def _convert_pages(
     offsets: tl.tensor,
     block_ids: tl.tensor,
     first_page: tl.tensor,
-    pages_a_block: tl.tensor,
+    pages_per_block: tl.tensor,
     num_pages: tl.tensor,
     page_bytes: tl.tensor,
     num_rows: tl.tensor,
@@ -76,8 +76,8 @@ def _convert_pages(
     column = tl.arange(0, tile_columns)[None, :]
     task = tl.program_id(0)
     while task < num_pages:
-        block = task // pages_a_block
-        page = (first_page + task % pages_a_block).to(tl.int64)
+        block = task // pages_per_block
+        page = (first_page + task % pages_per_block).to(tl.int64)
         entry = table + 4 * page
         address = tl.load(entry) + tl.load(block_ids + block) * tl.load(entry + 1)
         stored = memory + tl.multiple_of(tl.load(offsets + block) + page * page_bytes, _ALIGNMENT)
@@ -123,7 +123,7 @@ convert_pages = triton.jit(
         "offsets",
         "block_ids",
         "first_page",
-        "pages_a_block",
+        "pages_per_block",
         "num_pages",
         "page_bytes",
         "num_rows",

@@ -10,6 +10,7 @@ from kvstore_kernels.codec import Codec
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.quantize import LIMITS
 from kvstore_kernels.reference import ReferenceCodecKernel
+from kvstore_kernels.transfer import Transfer
 
 # The pool's dtype, the codes', and whether scales are computed.
 VARIANTS = list(itertools.product([torch.bfloat16, torch.float16], LIMITS, [True, False]))
@@ -39,10 +40,10 @@ def check_codec(kind, variant, device):
         (source, _), (target, memory) = (make_pool(*variant, seed, device) for seed in (1, 2))
         host = HostBuffer(mmap.mmap(-1, 5 * source.block_bytes), torch.device(device))
         offsets = np.array([3, 0, 1]) * source.block_bytes
-        each(source)(host, offsets, np.array([5, 0, 2]), range(2), False)
-        each(target)(host, offsets, np.array([1, 6, 3]), range(1, 2), True)
+        each(source)(Transfer(host, offsets, np.array([5, 0, 2]), range(2), False))
+        each(target)(Transfer(host, offsets, np.array([1, 6, 3]), range(1, 2), True))
         halfway = memory.view(torch.int16).cpu().clone()
-        each(target)(host, offsets, np.array([1, 6, 3]), range(1), True)
+        each(target)(Transfer(host, offsets, np.array([1, 6, 3]), range(1), True))
         results.append((memory.view(torch.int16).cpu(), halfway, host.bytes))
     for ours, expected in zip(*results, strict=True):
         assert torch.equal(ours, expected), variant

@@ -17,6 +17,7 @@ from kvstore_kernels.cpu import CpuKernel
 from kvstore_kernels.cpu_codec import CpuCodecKernel
 from kvstore_kernels.gpu import Gpu
 from kvstore_kernels.pages import Pages
+from kvstore_kernels.transfer import Transfer
 
 RELAXED, OUT_OF_MEMORY, INVALID_VALUE, NOT_SUPPORTED = 2, 2, 1, 801
 
@@ -181,7 +182,7 @@ class Runtime:
 def _cpu_gather(pool):
     kernel = CpuKernel(pool) if isinstance(pool, Pages) else CpuCodecKernel(pool)
     return lambda memory, offsets, block_ids, *others: kernel(
-        SimpleNamespace(bytes=memory), offsets.numpy(), block_ids.numpy(), *others
+        Transfer(SimpleNamespace(bytes=memory), offsets.numpy(), block_ids.numpy(), *others)
     )
 
 

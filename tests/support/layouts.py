@@ -8,6 +8,7 @@ import torch
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.pages import Pages
 from kvstore_kernels.reference import ReferenceKernel
+from kvstore_kernels.transfer import Transfer
 
 N = NUM_BLOCKS = 7
 
@@ -48,10 +49,10 @@ def check_round_trip(kind, layout, device):
     slot = -(-pages.block_bytes // 64) * 64
     host, check = (HostBuffer(mmap.mmap(-1, 5 * slot), device) for _ in range(2))
     offsets, from_ids, to_ids = np.array([3, 0, 1]) * slot, np.array([5, 0, 2]), np.array([1, 6, 3])
-    kind(pages)(host, offsets, from_ids, range(3), False)
-    ReferenceKernel(pages)(check, offsets, from_ids, range(3), False)
+    kind(pages)(Transfer(host, offsets, from_ids, range(3), False))
+    ReferenceKernel(pages)(Transfer(check, offsets, from_ids, range(3), False))
     for layers in (range(1, 3), range(1)):
-        kind(Pages(target))(host, offsets, to_ids, layers, True)
+        kind(Pages(target))(Transfer(host, offsets, to_ids, layers, True))
     for origin, result, wanted in zip(*map(tensors_of, (source, target, expected)), strict=True):
         wanted[to_ids] = origin[from_ids]
         assert bytes(result.untyped_storage().cpu()) == bytes(wanted.untyped_storage().cpu())

@@ -13,7 +13,8 @@ def through_mover(pool, lock=True):
         mover = Mover(pool)
     assert isinstance(mover._kernel, StagedKernel), "the kernel failed its check"
 
-    def copy(host, offsets, block_ids, layers, to_device):
+    def copy(transfer):
+        host, offsets, block_ids, layers, to_device = transfer
         assert not lock or host.prepare().wait(60)
         places, after = (offsets.tolist(), block_ids.tolist()), [mover.streams.mark()]
         mover.copy(host, *places, to_device=to_device, after=after, layers=layers)

@@ -15,6 +15,7 @@ from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.quantize import LIMITS, dequantize, quantize, row_scales
 from kvstore_kernels.reference import ReferenceCodecKernel
 from kvstore_kernels.streams import Streams
+from kvstore_kernels.transfer import Transfer
 from support.codecs import VARIANTS, check_codec, make_pool
 from support.servers import ROOT
 
@@ -46,8 +47,8 @@ def test_saving_a_loaded_block_again_loses_nothing_more(variant):
     codec, _ = make_pool(*variant, seed=0)
     kernel, host = CpuCodecKernel(codec), HostBuffer(bytearray(codec.block_bytes), codec.device)
     for source, target in ((1, 3), (3, 4)):
-        kernel(host, np.array([0]), np.array([source]), range(2), False)
-        kernel(host, np.array([0]), np.array([target]), range(2), True)
+        kernel(Transfer(host, np.array([0]), np.array([source]), range(2), False))
+        kernel(Transfer(host, np.array([0]), np.array([target]), range(2), True))
     assert all(torch.equal(half[3], half[4]) for half in codec.halves)
     assert not torch.equal(codec.halves[0][1], codec.halves[0][3])
 
@@ -57,7 +58,7 @@ def test_a_kernel_that_fails_its_check_is_replaced(caplog):
     assert type(choice.best_kernel(codec, Streams())) is CpuCodecKernel
 
     def never_loads(codec):
-        return lambda *arguments: arguments[-1] or CpuCodecKernel(codec)(*arguments)
+        return lambda transfer: transfer.to_device or CpuCodecKernel(codec)(transfer)
 
     assert type(choice.checked(never_loads, codec, Streams())) is ReferenceCodecKernel
     assert "failed its check" in caplog.text
