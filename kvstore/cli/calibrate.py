@@ -84,7 +84,7 @@ def calibrate(
 
 
 def _check_output(path: Path) -> None:
-    """Before the work, and so that a slip of the hand overwrites no weights or text."""
+    """Fails before the slow work starts, and refuses to overwrite anything but a scale file."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ValueError(f"cannot write {path}: name a file in a folder that can be written")
     if path.is_file():
@@ -95,19 +95,12 @@ def _check_output(path: Path) -> None:
 
 
 def _load(name: str, device_name: str) -> tuple[Any, Any]:
-    import torch
-    import transformers
-
     from kvstore.engine.store import choose_device
+    from kvstore.tools.models import load_model
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     device = choose_device(device_name)
-    # Most CPUs emulate 16-bit floats slowly.
-    dtype = torch.float32 if device.type == "cpu" else "auto"
     try:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        return transformers.AutoTokenizer.from_pretrained(name), model.to(device)
+        return load_model(name, device)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"cannot load the model {name!r}: {cause}") from None

@@ -21,7 +21,6 @@ _OWN_QUESTION = (
     " and why?"
 )
 _ANY_QUESTION = "What is the text about? Answer in one sentence."
-_NEW_TOKENS = 32
 
 
 def run_demo(
@@ -38,7 +37,7 @@ def run_demo(
         document = (files("kvstore.tools") / "demo.txt").read_text("utf-8")
     if not document.strip():
         raise ValueError("the prompt file is empty")
-    CacheConfig(device=device, redis_url=redis_url)
+    CacheConfig(device=device, redis_url=redis_url)  # Refuses bad settings before anything starts.
     # The salt keeps an earlier run's blocks from warming the cold one.
     request = {
         "model": model,
@@ -141,7 +140,7 @@ def _engine_main(
     try:
         from kvstore.tools.demo_engine import serve_one_answer
 
-        serve_one_answer(pipe, name, request, settings, _NEW_TOKENS)
+        serve_one_answer(pipe, name, request, settings)
     except (EOFError, BrokenPipeError, KeyboardInterrupt):
         pass
     except (KVStoreError, ValueError, OSError) as error:

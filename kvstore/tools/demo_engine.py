@@ -5,11 +5,13 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
-import transformers
 
 from kvstore.config import CacheConfig
 from kvstore.engine.store import choose_device
 from kvstore.integrations.transformers import CachedModel
+from kvstore.tools.models import load_model
+
+_NEW_TOKENS = 32
 
 
 class _FirstToken:
@@ -26,42 +28,33 @@ class _FirstToken:
 
 
 def serve_one_answer(
-    pipe: Connection, name: str, request: dict[str, str], settings: dict[str, Any], new_tokens: int
+    pipe: Connection, name: str, request: dict[str, str], settings: dict[str, Any]
 ) -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     device = choose_device(settings["device"])
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(request["model"])
-    # Most CPUs emulate 16-bit floats, which would flatter the cache.
-    dtype = torch.float32 if device.type == "cpu" else "auto"
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(request["model"], dtype=dtype)
-    model.to(device)
+    tokenizer, model = load_model(request["model"], device)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": request["text"]}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     else:
         prompt = tokenizer(request["text"])["input_ids"]
-    if len(prompt) + new_tokens > (
-        most := getattr(model.config, "max_position_embeddings", 1 << 30)
-    ):
+    length = len(prompt) + _NEW_TOKENS
+    if length > (most := getattr(model.config, "max_position_embeddings", 1 << 30)):
         raise ValueError(
-            f"the prompt and answer take {len(prompt) + new_tokens} tokens, and the model reads"
-            f" {most}: give a shorter --prompt-file"
+            f"the prompt and answer take {length} tokens, and the model reads {most}: give a"
+            " shorter --prompt-file"
         )
     input_ids = torch.tensor([prompt], device=device)
     # Both engines pay their one-time costs before the clock starts.
     model.generate(input_ids[:, :16], max_new_tokens=2, do_sample=False)
-    blocks = (len(prompt) + new_tokens) // CacheConfig().block_size + 1
-    with CachedModel(
-        model, CacheConfig(**settings, num_gpu_blocks_override=blocks), name
-    ) as cached:
+    config = CacheConfig(**settings, num_gpu_blocks_override=length // CacheConfig().block_size + 1)
+    with CachedModel(model, config, name) as cached:
         pipe.send({"address": cached.store.address, "token_ids": prompt})
         pipe.recv()
         clock, started = _FirstToken(), time.perf_counter()
         output = cached.generate(
             input_ids,
             salt=request["salt"],
-            max_new_tokens=new_tokens,
+            max_new_tokens=_NEW_TOKENS,
             do_sample=False,
             streamer=clock,
         )
