@@ -23,7 +23,7 @@ from kvstore_kernels.quantize import row_scales as row_scales
 _FORMAT, _VERSION = "kvstore-scales", "1"
 # The layer's number, then a name such as `k_scale`, `k_proj.k_scale` or `kv_cache_k_scale`.
 _NAME = re.compile(r"(?:^|\.)(\d+)\.(?:[a-z_]+\.)*(?:kv_cache_)?(k|v|kv)_scale$")
-_MOST = 4096
+_MAX_COUNT = 4096
 _REMEDY = "make scales with `kvstore calibrate`, or set calculate_kv_scales"
 
 
@@ -95,7 +95,7 @@ class Scales:
         `layers` picks some of the rank's. Raises ConfigError if the scales are another model's.
         """
         theirs = self.identity.get("model", spec.model)
-        self._require(_short(theirs) == _short(spec.model), theirs, spec.model)
+        self._require(_base_name(theirs) == _base_name(spec.model), theirs, spec.model)
         if not (spec.num_kv_heads and spec.head_dim):
             raise ConfigError("kv_scales is checked against the spec's num_kv_heads and head_dim")
         size = self.identity.get("head_dim", str(spec.head_dim))
@@ -106,7 +106,7 @@ class Scales:
             raise ConfigError(f"{self.source} has none for layer {min(missing)}: {_REMEDY}")
         values, target = self.values[numbers][:, :, self._heads(spec)], dtype_name(dtype)
         if target == "int8" != self.dtype and (values == 1).any():
-            # Floating codes hardly mind a range that is far too wide. Whole numbers do.
+            # A scale that is far too large costs fp8 little precision, but ruins int8.
             raise ConfigError(f"{self.source} has placeholders of 1, no use to int8: {_REMEDY}")
         return (values * (_limit(self.dtype) / _limit(target))).clamp_(LEAST_SCALE, 1 / LEAST_SCALE)
 
@@ -123,9 +123,8 @@ class Scales:
         fits = start >= spec.pp_rank and (
             start + count == total if is_last else start + count < total
         )
-        self._require(
-            fits, f"{total} layers", f"{count} in stage {spec.pp_rank + 1}/{spec.pp_size}"
-        )
+        stage = f"{spec.pp_rank + 1}/{spec.pp_size}"
+        self._require(fits, f"{total} layers", f"{count} in stage {stage}")
         return start
 
     def _heads(self, spec: KVSpec) -> slice:
@@ -145,8 +144,8 @@ class Scales:
             raise ConfigError(f"{self.source} is for {theirs}, not {ours}: {_REMEDY}")
 
 
-def _short(model: str) -> str:
-    """A model goes by its name on a hub and by its folder's."""
+def _base_name(model: str) -> str:
+    """The last part of the path, so that a model's hub name and its folder compare equal."""
     return model.rstrip("/").rpartition("/")[2].lower()
 
 
@@ -222,6 +221,6 @@ def _stack(found: dict[tuple[int, str], torch.Tensor], identity: Mapping[str, st
 
 def _count(identity: Mapping[str, str], name: str, default: int) -> int:
     text = identity.get(name, str(default))
-    if not (text.isdecimal() and 0 < int(text) <= _MOST):
-        raise ValueError(f"its {name} is {text!r}, not a whole number from 1 to {_MOST}")
+    if not (text.isdecimal() and 0 < int(text) <= _MAX_COUNT):
+        raise ValueError(f"its {name} is {text!r}, not a whole number from 1 to {_MAX_COUNT}")
     return int(text)

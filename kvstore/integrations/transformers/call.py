@@ -35,7 +35,7 @@ _REPLACEABLE_CACHES = (None, "dynamic", "static", "sliding_window", "hybrid_chun
 
 
 class Call:
-    """transformers itself works out `config` and the default mask, so they cannot differ from its.
+    """`config` and the default mask come from transformers' own code, so they match `generate`'s.
 
     `generate` runs `copies` rows for each prompt, and `length` counts a prompt's padding.
     """

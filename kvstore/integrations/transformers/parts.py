@@ -32,7 +32,7 @@ class KV:
     window: int | None
 
     def read(self, cache: Any) -> dict[str, torch.Tensor]:
-        """The first row's, token first. A window may have dropped the earliest."""
+        """The first row's tensors, token first. A window may have dropped the earliest."""
         held = cache.layers[self.layer]
         if isinstance(held, StaticKVLayer):
             return held.read()
@@ -62,7 +62,7 @@ class State:
     layer: int
 
     def read(self, cache: Any) -> dict[str, torch.Tensor]:
-        """The first row's. The next step overwrites them."""
+        """The first row's states. The next step overwrites them."""
         held = cache.layers[self.layer]
         return {
             f"{kind}.{number}": state[0]
@@ -132,7 +132,7 @@ def find_parts(model: Any) -> Samples:
 
 
 def describe(model: Any, samples: Samples, revision: str) -> KVSpec:
-    """It has heads only if all the KV is K and V of one shape and dtype."""
+    """The spec has heads and a head_dim only if all K and V share one shape and dtype."""
     kv = [tensors for part, tensors in samples.items() if isinstance(part, KV)]
     kinds = {(each.shape[1:], each.dtype) for tensors in kv for each in tensors.values()}
     (heads, head_dim), dtype = kinds.pop() if len(kinds) == 1 else ((None, None), model.dtype)

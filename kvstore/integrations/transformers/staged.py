@@ -33,7 +33,7 @@ class Staged:
         numbers, layouts = {}, {}
         kinds: dict[object, list[Part]] = defaultdict(list)
         for part, tensors in samples.items():
-            # A layer with both KV and a state is two to the store.
+            # The store sees a layer with both KV and a state as two layers.
             number = numbers[part] = len(layers) if layers[part.layer] else part.layer
             with torch.inference_mode(False):
                 registered, layouts[part] = self._allocate(part, tensors)

@@ -10,15 +10,15 @@ from kvstore.integrations.transformers.staged import Staged
 
 
 class States:
-    """One prompt's. It saves the state at `every` multiple of `size` tokens, or else at the last
-    one in the prompt and the last one in the output."""
+    """Saves one prompt's recurrent state at multiples of `size` tokens: at all of them if `every`
+    is set, and otherwise at the last one in the prompt and the last one in the output."""
 
     def __init__(
         self, staged: Staged, cache: Any, request: RequestKeys, size: int, every: bool
     ) -> None:
         self._staged, self._cache, self._request = staged, cache, request
         self._size, self._every = size, every
-        self._unsaved = 0
+        self._unsaved_length = 0
 
     def prefill(self, start: int, advance: Callable[[int, int], None]) -> int:
         """Run the prompt from `start` to its last boundary, which it returns."""
@@ -39,11 +39,11 @@ class States:
                 self.save()
 
     def save(self) -> None:
-        if length := self._unsaved:
-            self._unsaved = 0
+        if length := self._unsaved_length:
+            self._unsaved_length = 0
             num_keys = length // self._staged.store.config.block_size
             self._staged.save_state(self._request.keys[:num_keys])
 
     def _take(self, length: int) -> None:
         self._staged.stage_state(self._cache)
-        self._unsaved = length
+        self._unsaved_length = length

@@ -67,7 +67,7 @@ class StaticKVCache(Cache):
             layers[part.layer] = StaticKVLayer(key, value, part.window)
         super().__init__(layers=layers)
         self._held = [layer for layer in layers if isinstance(layer, StaticKVLayer)]
-        # In a store's words, so that a lossy choice is logged once with or without one.
+        # The same warning as a store's, so a lossy dtype is logged once, with or without a store.
         Offload(spec, CacheConfig(cache_dtype=name)).warn_if_lossy()
 
     @property
@@ -88,7 +88,7 @@ class StaticKVCache(Cache):
 
 
 def set_length(cache: Cache, length: int) -> None:
-    """Tell a static cache or one of its rows how far the other has filled their memory."""
+    """A static cache and its rows share memory but not lengths, so each must be told its own."""
     for layer in cache.layers:
         if isinstance(layer, StaticKVLayer):
             layer.length = length

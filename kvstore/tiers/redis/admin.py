@@ -16,11 +16,11 @@ from kvstore.tiers.redis.fleet import Fleet
 from kvstore.tiers.redis.resp import ReplyError, Wire, command
 from kvstore.tiers.redis.server import Server
 
-_VALUES_A_STEP = 32
+_VALUES_PER_STEP = 32
 
 
 async def list_described(fleet: Fleet) -> list[Namespace]:
-    """In an outage, none."""
+    """The namespaces whose descriptions are in Redis. The list is empty during an outage."""
     key, found = fleet.blocks.space.descriptions, []
 
     def read(server: Server) -> None:
@@ -70,8 +70,8 @@ async def verify(
     )
     yield totals
     async for server, page in scan(fleet, namespace_id):
-        for start in range(0, len(page), _VALUES_A_STEP):
-            keys = page[start : start + _VALUES_A_STEP]
+        for start in range(0, len(page), _VALUES_PER_STEP):
+            keys = page[start : start + _VALUES_PER_STEP]
             checked_bytes, bad = await fleet.call(server, "admin", _check_values, fleet, keys)
             totals["checked_values"] += len(keys)
             totals["checked_bytes"] += checked_bytes

@@ -15,9 +15,10 @@ from kvstore.tiers.redis.server import Purpose, Server
 from kvstore.tiers.redis.topology import Topology, is_redirect
 
 _ABSENT = b""
-# Most misses are at a chain's start, and a long chain's load dwarfs one more round trip.
+# A lookup asks for this many keys first, since most misses are at a chain's start. On a hit, the
+# extra round trip is small beside the time to load a long chain.
 _FIRST_KEYS = 32
-_KEYS_AN_EXISTS = 128
+_KEYS_PER_EXISTS = 128
 
 
 class RedisBlocks:
@@ -38,14 +39,14 @@ class RedisBlocks:
         def leading(start: int, stop: int) -> int:
             return start + [*self.exist(server, namespace, keys[start:stop]), False].index(False)
 
-        if len(keys) <= 2 * _KEYS_AN_EXISTS:
+        if len(keys) <= 2 * _KEYS_PER_EXISTS:
             return leading(0, len(keys))
         if (count := leading(0, _FIRST_KEYS)) < _FIRST_KEYS:
             return count
         if self._topology.is_cluster:  # It refuses a command whose keys lie in several slots.
             return leading(count, len(keys))
         count += self._count_in_runs(server, namespace, keys[count:])
-        return leading(count, min(count + _KEYS_AN_EXISTS, len(keys)))
+        return leading(count, min(count + _KEYS_PER_EXISTS, len(keys)))
 
     def read(
         self,
@@ -93,7 +94,7 @@ class RedisBlocks:
         with server.wire() as wire:
             sent = unsent_bytes = 0
             for at in lacking:
-                for request in self._sets(namespace, keys[at], sources[at]):
+                for request in self._set_requests(namespace, keys[at], sources[at]):
                     requests.append(request)
                     unsent_bytes += len(request[1])
                     # Sent while the checksum has it in the CPU's cache.
@@ -131,7 +132,9 @@ class RedisBlocks:
                 if not is_redirect(error):
                     raise
 
-    def _sets(self, namespace: Namespace, key: bytes, block: memoryview) -> Iterator[list[Buffer]]:
+    def _set_requests(
+        self, namespace: Namespace, key: bytes, block: memoryview
+    ) -> Iterator[list[Buffer]]:
         lifetime = [b"PX", b"%d" % self._ttl_ms] if self._ttl_ms else []
         start = b"*%d\r\n" % (3 + len(lifetime)) + bulk(b"SET")
         end = b"\r\n" + b"".join(map(bulk, lifetime))
@@ -168,18 +171,18 @@ class RedisBlocks:
     def _count_in_runs(self, server: Server, namespace: Namespace, keys: Sequence[bytes]) -> int:
         """The blocks before the first run that lacks one. A command gives only a run's count."""
         parts = value.count_parts(namespace.block_bytes)
-        runs = [keys[at : at + _KEYS_AN_EXISTS] for at in range(0, len(keys), _KEYS_AN_EXISTS)]
+        runs = [keys[at : at + _KEYS_PER_EXISTS] for at in range(0, len(keys), _KEYS_PER_EXISTS)]
         with server.wire() as wire:
             wire.send(
                 [
                     b"*%d\r\n" % (1 + len(run) * parts)
                     + bulk(b"EXISTS")
-                    + self._words(namespace, run, b"", b"")
+                    + self._encode_keys(namespace, run, b"", b"")
                     for run in runs
                 ]
             )
             whole = [wire.status() == b":%d" % (len(run) * parts) for run in runs]
-        return min([*whole, False].index(False) * _KEYS_AN_EXISTS, len(keys))
+        return min([*whole, False].index(False) * _KEYS_PER_EXISTS, len(keys))
 
     def _ask_blocks(
         self,
@@ -195,7 +198,7 @@ class RedisBlocks:
             return []
         parts = value.count_parts(namespace.block_bytes)
         start = b"*%d\r\n" % (2 + len(arguments)) + bulk(verb)
-        requests = self._words(namespace, keys, start, b"".join(map(bulk, arguments)))
+        requests = self._encode_keys(namespace, keys, start, b"".join(map(bulk, arguments)))
 
         def request(position: int) -> bytes:
             part, at = divmod(position, len(keys))
@@ -223,12 +226,12 @@ class RedisBlocks:
             flags[position] = self._topology.follow(server, error, purpose, again, Wire.flag)
         return flags
 
-    def _words(
+    def _encode_keys(
         self, namespace: Namespace, keys: Sequence[bytes], start: bytes, end: bytes
     ) -> bytes:
         """Each value's Redis key between `start` and `end`: all first parts, then all second ones.
 
-        A namespace's keys are all as long, so this takes no step for each key.
+        All keys of a namespace have one length, so this needs no Python loop over them.
         """
         size, pieces = len(keys[0]), []
         in_hex = b"".join(keys).hex(" ", size).encode()

@@ -33,7 +33,7 @@ def check_redis(config: CacheConfig) -> list[Check]:
             found = list(threads.map(partial(_check_server, config), topology.servers))
         if topology.problem:
             found.append([result("redis", topology.problem, "Repair the Cluster.", "error")])
-    # Of each kind of check, the shard that is worst off speaks for all.
+    # For each kind of check, report only the worst result among the shards.
     checks = sorted(chain(*found), key=lambda check: _LEVELS.index(check["level"]))
     worst = {check["name"]: check for check in checks}
     return [worst[name] for name in dict.fromkeys(check["name"] for check in chain(*found))]

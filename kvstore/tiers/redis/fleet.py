@@ -29,26 +29,26 @@ _USUAL_PLACE = Place()
 
 
 class Fleet:
-    """A server that is down holds nothing and takes nothing, and the others go on."""
+    """While a server is down, its blocks miss and its writes fail. The others keep working."""
 
     def __init__(self, config: CacheConfig, stats: Stats) -> None:
         self.topology = Topology(RedisUrl(config), self._count_error, self._note_progress)
         self.blocks = RedisBlocks(self.topology, config.redis_key_prefix, config.redis_ttl)
         self._stats = stats
         self._stuck_after = 30 + 64 * config.redis_timeout
-        # When each busy thread last got anywhere.
+        # When each busy thread last made progress.
         self._running: dict[int, float] = {}
         # Threads for each purpose, so that a lookup never waits behind bulk traffic.
         self._lanes: dict[tuple[Server, Purpose], Lane] = {}
         self._discoverer = ThreadPoolExecutor(1, "redis-discover")
-        self._first_look = asyncio.Event()
+        self._discovery_ran = asyncio.Event()
         self._tasks = Tasks()
         self._tasks.start(self._keep_topology())
         self._tasks.start(self._keep_probing())
 
     @property
     def usable(self) -> bool:
-        return not self._first_look.is_set() or not all(s.outage for s in self.topology.servers)
+        return not self._discovery_ran.is_set() or not all(s.outage for s in self.topology.servers)
 
     def status(self) -> dict[str, Any]:
         topology, servers = self.topology, self.topology.servers
@@ -70,9 +70,9 @@ class Fleet:
         return time.monotonic() - oldest > self._stuck_after or self._tasks.crashed
 
     async def all_servers(self) -> list[Server]:
-        await self._first_look.wait()
+        await self._discovery_ran.wait()
         if self.topology.problem:
-            raise self._unserved()
+            raise self._no_server_error()
         return self.topology.servers
 
     async def call(
@@ -85,7 +85,7 @@ class Fleet:
     ) -> T:
         """`function(server, *arguments)`, or UnavailableError for whatever goes wrong."""
         if server is None:
-            raise self._unserved()
+            raise self._no_server_error()
         if purpose != "probe":
             server.require_up()
 
@@ -127,7 +127,7 @@ class Fleet:
                 return at, await work(server, share, at)
             return at, None
 
-        await self._first_look.wait()
+        await self._discovery_ran.wait()
         attempts = [attempt(*share) for share in self.topology.share_out(keys).items()]
         return [await attempts[0]] if len(attempts) == 1 else await asyncio.gather(*attempts)
 
@@ -142,13 +142,13 @@ class Fleet:
                     if not failing:
                         log.warning("%s", error)
                     failing = True
-                self._first_look.set()
+                self._discovery_ran.set()
             for retired in [lane for lane in self._lanes if lane[0].retired]:
                 self._lanes.pop(retired).close(run_queued=True)
             await asyncio.sleep(_PROBE_SECONDS / 2)
 
     async def _keep_probing(self) -> None:
-        """Each server apart, so that one that is frozen holds up no other's return."""
+        """Each server has its own probe, so a frozen one does not delay another's recovery."""
         probing: set[Server] = set()
 
         def round_trip(server: Server) -> float:
@@ -161,14 +161,14 @@ class Fleet:
                 server.round_trips.append(await self.call(server, "probe", round_trip))
             probing.remove(server)
 
-        await self._first_look.wait()
+        await self._discovery_ran.wait()
         while True:
             for server in set(self.topology.servers) - probing:
                 probing.add(server)
                 self._tasks.start(probe(server))
             await asyncio.sleep(_PROBE_SECONDS)
 
-    def _unserved(self) -> UnavailableError:
+    def _no_server_error(self) -> UnavailableError:
         return UnavailableError(f"Redis at {self.topology.url.shown}: {self.topology.problem}")
 
     def _count_error(self) -> None:

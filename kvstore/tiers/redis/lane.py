@@ -19,7 +19,8 @@ class Lane:
         )
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(threads, name)
-        # All at once: starting one blocks the event loop, and most when Redis stalls.
+        # Start every thread now. Starting one blocks the event loop, and the pool would
+        # otherwise start most of them just when Redis stalls.
         started = threading.Event()
         try:
             for _ in range(threads):

@@ -6,7 +6,7 @@ import time
 from binascii import crc_hqx, hexlify
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import redis
@@ -69,7 +69,7 @@ class Topology:
             return any(server.outage for server in self._known.values())
 
     def discover(self) -> None:
-        """Raises UnavailableError, and keeps what it knew, if nobody can say."""
+        """If no server or Sentinel answers, raises UnavailableError and keeps the old topology."""
         self._stale, self._discovered_at = False, time.monotonic()
         try:
             if self._sentinel:
@@ -141,10 +141,8 @@ class Topology:
         seeds = map(self._server, self.url.seeds)
         *others, last = sorted(dict.fromkeys([*self.servers, *seeds]), key=lambda s: bool(s.outage))
         for server in others:
-            try:
+            with suppress(*FAILURES):
                 return self._ask(server)
-            except FAILURES:
-                continue
         self._ask(last)
 
     def _ask(self, server: Server) -> None:

@@ -80,7 +80,7 @@ def run_bench(
 
 
 def own_corner(url: str) -> dict[str, str]:
-    """Settings under which we touch nobody's keys, and leave none for long if we are killed."""
+    """A random key prefix, to avoid others' keys, and a TTL, in case the benchmark is killed."""
     prefix = f"kvstore-bench-{secrets.token_hex(4)}"
     return {"redis_url": url, "redis_key_prefix": prefix, "redis_ttl": "1h"}
 
@@ -102,10 +102,8 @@ def through_redis(
         bare.write(in_flight=4)
         for in_flight in _IN_FLIGHT if value_bytes >= 1 << 20 else _SMALL_IN_FLIGHT:
             name = f"a bare socket, {in_flight} values of {value_bytes >> 10} KiB in flight"
-            writes[name], reads[name] = (
-                partial(bare.write, in_flight),
-                partial(bare.read, in_flight),
-            )
+            writes[name] = partial(bare.write, in_flight)
+            reads[name] = partial(bare.read, in_flight)
     rig.save()
     return (
         Comparison("Redis to device", partial(rig.load, True), reads, size),

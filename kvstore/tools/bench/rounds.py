@@ -1,7 +1,8 @@
 """Runs things in turns, since a machine's speed drifts, and sums up their times."""
 
+import gc
 import statistics
-import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,11 +35,9 @@ def measure(
         update(number, rounds)
     results = []
     for each in comparisons:
-        figures = {
-            name: _spread(seconds[each.path, name], each.size) for name in ("", *each.limits)
-        }
+        ours = _spread(seconds[each.path, ""], each.size)
+        figures = {name: _spread(seconds[each.path, name], each.size) for name in each.limits}
         best = min(each.limits, key=lambda name: statistics.median(seconds[each.path, name]))
-        ours = figures.pop("")
         results.append(
             {
                 "path": each.path,
@@ -55,16 +54,8 @@ def measure(
 
 def timed(call: Callable[[], object], repeats: int = 15) -> Run:
     """For work that is too short to time once."""
-
-    def run() -> float:
-        times = []
-        for _ in range(repeats):
-            started = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - started)
-        return statistics.median(times)
-
-    return run
+    # timeit turns the garbage collector off, and real callers run with it on.
+    return lambda: statistics.median(timeit.repeat(call, gc.enable, number=1, repeat=repeats))
 
 
 def _spread(seconds: list[float], size: int | None) -> dict[str, float]:

@@ -23,9 +23,10 @@ def check_target(path: str) -> None:
 def draw(plan: dict[str, Any], title: str, path: str) -> None:
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
+    results = sorted(plan["results"], key=lambda row: row["blocks"])
     for number, policy in enumerate(NAMES):
-        rows = sorted((r for r in plan["results"] if r["policy"] == policy), key=_blocks)
-        sizes, color = list(map(_blocks, rows)), f"C{number}"
+        rows = [row for row in results if row["policy"] == policy]
+        sizes, color = [row["blocks"] for row in rows], f"C{number}"
         axes.plot(sizes, [row["hit_rate"] for row in rows], "o-", color=color, label=policy)
         if policy == "default" and "hit_rate_with_redis" in rows[0]:
             rates = [row["hit_rate_with_redis"] for row in rows]
@@ -45,7 +46,3 @@ def draw(plan: dict[str, Any], title: str, path: str) -> None:
     axes.legend()
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)
-
-
-def _blocks(row: dict[str, Any]) -> int:
-    return int(row["blocks"])

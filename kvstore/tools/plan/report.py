@@ -90,7 +90,7 @@ def _tokens(trace: Trace, hits: Sequence[int], block_size: int) -> int:
 def _redis_load(
     trace: Trace, in_host: Sequence[int], in_redis: Sequence[int], fleet: Fleet
 ) -> dict[str, float] | None:
-    """In the busiest minute for each direction. None if the trace does not say when things were."""
+    """The load in each direction's busiest minute. None if the trace lacks timestamps."""
     times = [each for each in trace.seconds if each is not None]
     if len(times) < len(trace.chains) or (began := min(times)) == max(times):
         return None
