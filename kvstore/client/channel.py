@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakSet
@@ -86,9 +85,6 @@ class Channel:
         else:
             on_reply(UnavailableError("the service has gone"))
 
-    def call(self, request_id: int, timeout: float, **body: Any) -> Any:
-        return self.start_call(request_id, **body)(timeout)
-
     def start_call(self, request_id: int, **body: Any) -> Callable[[float], Any]:
         """Send a request. The result waits for its one reply, for up to so many seconds."""
         # Not an Event, whose lock an interrupted caller could keep, and so block the reader.
@@ -98,7 +94,7 @@ class Channel:
             try:
                 replies = [arrived.get(timeout=timeout)]
             except Empty:
-                self.forget(request_id)
+                self._forget(request_id)
                 raise UnavailableError(f"the service did not answer within {timeout:g} s") from None
             if isinstance(replies[0], Exception):
                 # Taken out, or a cycle through this frame would keep a dead service's arena mapped.
@@ -120,7 +116,12 @@ class Channel:
             self._next_warning = now + _SECONDS_BETWEEN_WARNINGS
             log.warning("a limit of the service cuts hits or saves short: %s", cause)
 
-    def forget(self, request_id: int) -> None:
+    def drop(self, request_id: int) -> None:
+        """Give back whatever the request holds in the service, and hear no more of it."""
+        self._forget(request_id)
+        self.send(request_id, drop=pb.Drop())
+
+    def _forget(self, request_id: int) -> None:
         with self._lock:
             self._waiting.pop(request_id, None)
 
@@ -131,9 +132,8 @@ class Channel:
                 return
             if not self._unsent_bytes:
                 try:
-                    data = data[
-                        self._socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :
-                    ]
+                    sent = self._socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                    data = data[sent:]
                 except BlockingIOError:
                     pass
                 except OSError:
@@ -186,13 +186,9 @@ class Channel:
             self.closed = True
             self._socket.close()
             waiting, self._waiting = self._waiting, {}
-        gone = (
-            partial(each, UnavailableError("the service has gone")) for each in waiting.values()
-        )
-        listeners: list[Callable[[], object]] = [on_close, *gone]
-        for tell in listeners:
+        for tell in (lambda _: on_close(), *waiting.values()):
             try:
-                tell()
+                tell(UnavailableError("the service has gone"))
             except Exception:
                 log.exception("the end of the session could not be handled")
 

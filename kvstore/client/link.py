@@ -1,7 +1,7 @@
 """An engine's session with one boot of the service, in plain values."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,31 +13,22 @@ from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Identity, Order, Shard
 from kvstore.core.version import __version__
 from kvstore.v1 import session_pb2 as pb
-from kvstore.v1 import types_pb2
 from kvstore.wire import framing
 from kvstore.wire.convert import MODE_FROM_WIRE, REASON_TO_WIRE, prompt_from_wire, reason_from_wire
 
 
+@dataclass
 class Listener:
-    """Hears what the service says unasked, on the link's thread. By default it does nothing."""
+    """Who hears what the service says unasked, on the link's thread. By default nobody does."""
 
-    def on_attach(self) -> None:
-        """A service has accepted us. It knows nothing that an earlier one was told."""
-
-    def on_close(self) -> None:
-        pass
-
-    def on_order(self, link: "Link", order: Order) -> None:
-        pass
-
-    def on_end_order(self, order_id: str, release: bool) -> None:
-        pass
-
-    def on_clear(self) -> None:
-        pass
-
-    def on_evicted(self, keys: list[bytes]) -> None:
-        """Blocks that were tracked have left host memory. Each key follows its label."""
+    # A service has accepted us. It knows nothing that an earlier one was told.
+    on_attach: Callable[[], None] = lambda: None
+    on_close: Callable[[], None] = lambda: None
+    on_order: Callable[["Link", Order], None] = lambda *_: None
+    on_end_order: Callable[[str, bool], None] = lambda *_: None
+    on_clear: Callable[[], None] = lambda: None
+    # Blocks that were tracked have left host memory. Each key follows its label.
+    on_evicted: Callable[[list[bytes]], None] = lambda _: None
 
 
 class HostLease:
@@ -77,8 +68,7 @@ class HostLease:
     def release(self) -> None:
         if self._on_change:
             self._on_change = self.arena = None
-            self._channel.forget(self._id)
-            self._channel.send(self._id, drop=pb.Drop())
+            self._channel.drop(self._id)
 
     def _on_reply(self, reply: pb.Fetched | Exception) -> bool:
         if isinstance(reply, Exception):
@@ -124,8 +114,7 @@ class RoomRequest:
         return Room(self._id, reply.num_keys, list(reply.positions), list(reply.offsets))
 
     def cancel(self) -> None:
-        self.link._channel.forget(self._id)
-        self.link._channel.send(self._id, drop=pb.Drop())
+        self.link._channel.drop(self._id)
 
 
 class Link:
@@ -153,7 +142,8 @@ class Link:
             )
             self.arena = open_arena(channel.arena_descriptor, self.arena_bytes, self.boot_id)
             channel.listen(self._on_notice, self._on_close)
-            self._apply(channel.call(channel.new_id(), timeout, attach=self._attach(identity)))
+            wait = channel.start_call(channel.new_id(), attach=self._attach(identity))
+            self._apply(wait(timeout))
         except BaseException:
             channel.close()
             raise
@@ -224,7 +214,7 @@ class Link:
         self._channel.request(room.id, on_reply, commit=pb.Commit())
 
     def abort(self, room: Room) -> None:
-        self._channel.send(room.id, drop=pb.Drop())
+        self._channel.drop(room.id)
 
     def vote(
         self,
@@ -271,20 +261,9 @@ class Link:
         )
         self._channel.send(0, order_progress=progress)
 
-    def heartbeat(
-        self,
-        collect: Callable[
-            [], tuple[Mapping[str, int], Mapping[str, int], Iterable[tuple[str, str, str]]]
-        ],
-    ) -> None:
-        """`collect` gives gauges, counts and adapters. It is not called if we await an answer."""
-
-        def make() -> pb.Heartbeat:
-            gauges, counts, adapters = collect()
-            loras = [types_pb2.Lora(name=n, path=p, revision=r) for n, p, r in adapters]
-            return pb.Heartbeat(gauges=gauges, counts=counts, adapters=loras)
-
-        self._channel.ping(self._apply, make)
+    def heartbeat(self, collect: Callable[[], Mapping[str, Any]]) -> None:
+        """`collect` gives a Heartbeat's fields. It is not called while we await an answer."""
+        self._channel.ping(self._apply, lambda: pb.Heartbeat(**collect()))
 
     def _attach(self, identity: Identity) -> pb.Attach:
         return pb.Attach(
@@ -293,9 +272,7 @@ class Link:
             engine=identity.engine,
             rank=identity.rank,
             num_ranks=identity.num_ranks,
-            namespaces=[
-                types_pb2.Namespace(fields=dict(each.fields)) for each in identity.namespaces
-            ],
+            namespaces=[{"fields": dict(each.fields)} for each in identity.namespaces],
             has_device_pool=identity.has_device_pool,
         )
 
@@ -327,11 +304,8 @@ class Link:
         elif kind == "evicted":
             self._listener.on_evicted(list(body.keys))
         elif kind == "order":
-            span = Span(list(body.keys), None, body.salted)
-            prompt, deadline = (
-                prompt_from_wire(body.prompt),
-                time.monotonic() + body.timeout_seconds,
-            )
+            span, prompt = Span(list(body.keys), None, body.salted), prompt_from_wire(body.prompt)
+            deadline = time.monotonic() + body.timeout_seconds
             order = Order(body.order_id, span, prompt, deadline, body.priority, body.pin_seconds)
             self._listener.on_order(self, order)
         elif kind == "end_order":

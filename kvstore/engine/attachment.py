@@ -138,9 +138,10 @@ class Attachment:
             self._problem = str(error)
             log.warning("going on without the service at %s: %r", self.address, self._problem)
 
-    def _collect(self) -> tuple[Mapping[str, int], Mapping[str, int], set[tuple[str, str, str]]]:
+    def _collect(self) -> dict[str, Any]:
         with self._lock:
-            collected = self.gauges(), dict(self.counts), self.adapters.copy()
+            adapters = [{"name": n, "path": p, "revision": r} for n, p, r in self.adapters]
+            collected = {"gauges": self.gauges(), "counts": dict(self.counts), "adapters": adapters}
             self.counts.clear()
             self.adapters.clear()
         return collected

@@ -21,9 +21,6 @@ class DeviceCache(Protocol):
     def accept(self, hint: "DeviceHint") -> None:
         """Start or decline the hint, now or later. This runs on the link's thread."""
 
-    def clear(self) -> None:
-        """Forget every block."""
-
 
 class DeviceHint:
     """One order, from its arrival to its last report. All calls need the engine's lock."""
@@ -73,7 +70,7 @@ class DeviceHint:
             self._on_end(self, state.num_blocks)
 
 
-class DeviceHints(Listener):
+class DeviceHints:
     """The orders that are running, and those whose blocks wait on the device for a request."""
 
     def __init__(
@@ -82,6 +79,7 @@ class DeviceHints(Listener):
         self._cache, self._lock, self._timers = cache, lock, timers
         self._running: dict[str, DeviceHint] = {}
         self._kept = KeptHints(self._after, lambda: counts.update(wasted_prefetches=1))
+        self.listener = Listener(on_order=self.on_order, on_end_order=self.on_end_order)
 
     def on_order(self, link: Link, order: Order) -> None:
         with self._lock:
@@ -95,11 +93,6 @@ class DeviceHints(Listener):
                 hint.end(Reason.CANCELLED)
             if release:
                 self._kept.drop(order_id)
-
-    def on_clear(self) -> None:
-        with self._lock:
-            self.release_all()
-            self._cache.clear()
 
     def release_all(self) -> None:
         with self._lock:

@@ -120,7 +120,3 @@ class PoolCache:
         core.counts.update(queried_blocks=len(span), hit_blocks=found)
         self._pool.hinted.renew(placement.claim.blocks)
         hint.start(placement)
-
-    def clear(self) -> None:
-        self._core.stop_all()
-        self._pool.clear()

@@ -1,6 +1,7 @@
 """The store that owns a device pool."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -47,7 +48,7 @@ class Store(BaseStore):
             num_blocks, core.lock, config.service_timeout, core.counts, config.device_hint_share
         )
         self._hints = DeviceHints(PoolCache(core, self._pool), core.lock, core.timers, core.counts)
-        core.attachment.listener = self._hints
+        core.attachment.listener = replace(self._hints.listener, on_clear=self._clear)
         core.running[self._hints] = self._hints.release_all
         super().__init__(spec, core)
         link = core.attachment.last_link
@@ -135,6 +136,11 @@ class Store(BaseStore):
         for position in range(max(min(lease._saved, len(span)) - 1, 0), len(span)):
             if lease._claim.blocks[position].key not in (b"", span.keys[position]):
                 raise ValueError(f"block {position} of the lease holds another key's KV already")
+
+    def _clear(self) -> None:
+        with self._core.lock:
+            self._core.stop_all()
+            self._pool.clear()
 
     def _held_on_device(self, span: Span) -> int:
         if self.spec.num_ranks > 1:

@@ -124,9 +124,6 @@ class PrefixCache:
             if not self._loop.can_wake:
                 self._timers.after(_STEP_SECONDS, partial(self._give_up_on_a_step, hint))
 
-    def clear(self) -> None:
-        """The service never asks this of vLLM, whose cache only its own reset empties."""
-
     def wake(self, hint: DeviceHint) -> None:
         with self._lock:
             self._woken.add(hint)

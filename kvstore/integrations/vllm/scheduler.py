@@ -25,7 +25,6 @@ from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
 from kvstore.integrations.vllm.hint_blocks import HintBlocks
 from kvstore.integrations.vllm.messages import Handshake, Step, namespace_of
-from kvstore.integrations.vllm.notices import Notices
 from kvstore.integrations.vllm.pins import Pins, allocated_ids
 from kvstore.integrations.vllm.prefix_cache import Copy, PrefixCache
 from kvstore.integrations.vllm.saves import Saves
@@ -121,7 +120,9 @@ class SchedulerHalf:
             self._hint_blocks, self._loop, self._adapters, self.events, self._lock, timers, self
         )
         self._hints = DeviceHints(self._cache, self._lock, timers, attachment.counts)
-        attachment.listener = Notices(self._hints, self.events, self._adapters, self._loop)
+        attachment.listener = listener = self._hints.listener
+        listener.on_attach, listener.on_evicted = self._adapters.announce_again, self._on_evicted
+        listener.on_close = self._loop.wake  # To tell routers that the host's blocks are gone.
         self._admission = Admission(attachment, self._pace, self._settings.max_promised)
         self._use_namespaces()
         attachment.start()
@@ -300,6 +301,11 @@ class SchedulerHalf:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
+
+    def _on_evicted(self, keys: list[bytes]) -> None:
+        if self.events:
+            self.events.on_evicted(keys)
+            self._loop.wake()
 
     def _on_cache_emptied(self) -> None:
         self._hint_blocks.forget()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ from kvstore_workers.tasks import Tasks
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+# Runs on a server's thread, with its share of some keys and their positions among them all.
+Work = Callable[[Server, Sequence[bytes], Sequence[int]], T]
 
 _PROBE_SECONDS = 0.5
 _USUAL_PLACE = Place()
@@ -115,16 +117,14 @@ class Fleet:
         self.topology.close()
 
     async def _on_each(
-        self,
-        keys: Sequence[bytes],
-        work: Callable[[Server | None, Sequence[bytes], Sequence[int]], Awaitable[T]],
+        self, keys: Sequence[bytes], purpose: Purpose, work: Work[T], place: Place = _USUAL_PLACE
     ) -> list[tuple[Sequence[int], T | None]]:
         """Each server's positions among the keys, and its result or None."""
 
         async def attempt(server: Server | None, at: Sequence[int]) -> tuple[Sequence[int], Any]:
             share = keys if len(at) == len(keys) else [keys[position] for position in at]
             with suppress(UnavailableError):
-                return at, await work(server, share, at)
+                return at, await self.call(server, purpose, work, share, at, place=place)
             return at, None
 
         await self._discovery_ran.wait()

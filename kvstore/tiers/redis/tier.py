@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
@@ -37,13 +37,11 @@ class RedisTier(Fleet):
 
     async def count_leading(self, namespace: Namespace, keys: Sequence[bytes], place: Place) -> int:
 
-        def count(server: Server | None, share: Sequence[bytes], _: object) -> Awaitable[int]:
-            return self.call(
-                server, "lookup", self.blocks.count_leading, namespace, share, place=place
-            )
+        def count(server: Server, share: Sequence[bytes], _: object) -> int:
+            return self.blocks.count_leading(server, namespace, share)
 
         for start in range(0, len(keys), _KEYS_A_CALL):
-            counts = await self._on_each(keys[start : start + _KEYS_A_CALL], count)
+            counts = await self._on_each(keys[start : start + _KEYS_A_CALL], "lookup", count, place)
             if gaps := [share[held or 0] for share, held in counts if held != len(share)]:
                 return start + min(gaps)
         return len(keys)
@@ -65,37 +63,26 @@ class RedisTier(Fleet):
         interrupt: Interrupt,
     ) -> None:
 
-        def read(
-            server: Server | None, share: Sequence[bytes], at: Sequence[int]
-        ) -> Awaitable[int]:
-            # Unread replies take Redis's memory and slow it down, so only a longer link gets more.
-            round_trip = min(server.round_trips if server else (), default=0)
-            return self.call(
-                server,
-                "read",
-                self.blocks.read,
-                namespace,
-                share,
-                [into[position] for position in at],
-                lambda number, sound: report(at[number], sound),
-                _LEAST_IN_FLIGHT + int(round_trip * _BYTES_A_SECOND),
-                interrupt,
-            )
+        def read(server: Server, share: Sequence[bytes], at: Sequence[int]) -> int:
+            def tell(number: int, sound: bool) -> None:
+                report(at[number], sound)
 
-        if corrupt := sum(count or 0 for _, count in await self._on_each(keys, read)):
+            # Unread replies take Redis's memory and slow it down, so only a longer link gets more.
+            in_flight = _LEAST_IN_FLIGHT + int(min(server.round_trips, default=0) * _BYTES_A_SECOND)
+            targets = [into[position] for position in at]
+            return self.blocks.read(server, namespace, share, targets, tell, in_flight, interrupt)
+
+        if corrupt := sum(count or 0 for _, count in await self._on_each(keys, "read", read)):
             self._stats.checksum_failures += corrupt
             log.warning("%d corrupt blocks of namespace %s in Redis", corrupt, namespace.id)
 
     async def write(
         self, namespace: Namespace, keys: Sequence[bytes], blocks: Sequence[memoryview]
     ) -> list[int]:
-        def write(
-            server: Server | None, share: Sequence[bytes], at: Sequence[int]
-        ) -> Awaitable[int]:
-            sources = [blocks[position] for position in at]
-            return self.call(server, "write", self.blocks.write, namespace, share, sources)
+        def write(server: Server, share: Sequence[bytes], at: Sequence[int]) -> int:
+            return self.blocks.write(server, namespace, share, [blocks[each] for each in at])
 
-        outcomes = await self._on_each(keys, write)
+        outcomes = await self._on_each(keys, "write", write)
         if written := sum(count or 0 for _, count in outcomes):
             self._stats.remote["written_bytes"] += written * namespace.block_bytes
             await self._describe(namespace)
@@ -126,12 +113,13 @@ class RedisTier(Fleet):
         keys: Sequence[bytes],
         place: Place,
     ) -> list[bool | None]:
-        def ask(server: Server | None, share: Sequence[bytes], _: object) -> Awaitable[list[bool]]:
-            return self.call(server, purpose, question, namespace, share, place=place)
+        def ask(server: Server, share: Sequence[bytes], _: object) -> list[bool]:
+            return question(server, namespace, share)
 
         answers: list[bool | None] = [None] * len(keys)
         for start in range(0, len(keys), _KEYS_A_CALL):
-            for share, flags in await self._on_each(keys[start : start + _KEYS_A_CALL], ask):
+            asked = keys[start : start + _KEYS_A_CALL]
+            for share, flags in await self._on_each(asked, purpose, ask, place):
                 for position, flag in zip(share, flags or (), strict=False):
                     answers[start + position] = flag
         return answers
