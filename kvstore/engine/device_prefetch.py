@@ -14,7 +14,7 @@ from kvstore.engine.pool_cache import PoolPlacement
 
 class DevicePrefetch(Prefetch[Lease]):
     def __init__(self, core: Core, pool: BlockPool, span: Span, priority: int) -> None:
-        super().__init__(core, span, priority, together=core.identity.num_ranks > 1)
+        super().__init__(core, span, priority)
         # A hit that the ranks agree on cannot be taken back on one of them.
         kind = Kind.LEASE if self.together else Kind.PREFETCH
         give_way = partial(self.end, Reason.CAPACITY)

@@ -3,7 +3,6 @@
 from typing import Self
 
 from kvstore.client.link import HostLease
-from kvstore.core.keys import Span
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.engine.core import Core
 from kvstore.engine.job import Prefetch
@@ -51,9 +50,7 @@ class Hit:
 
 
 class HostPrefetch(Prefetch[Hit]):
-    def __init__(self, core: Core, span: Span, priority: int) -> None:
-        super().__init__(core, span, priority, together=core.identity.num_ranks > 1)
-        self._lease: HostLease | None = None
+    _lease: HostLease | None = None
 
     def begin(self, timeout: float) -> None:
         if not (link := self.core.attachment.link):

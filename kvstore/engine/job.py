@@ -30,8 +30,10 @@ class Prefetch(ABC, Generic[L]):
     All of its state is under the core's lock, which the abstract methods are called with.
     """
 
-    def __init__(self, core: Core, span: Span, priority: int, together: bool) -> None:
-        self.core, self.span, self.priority, self.together = core, span, int(priority), together
+    def __init__(self, core: Core, span: Span, priority: int) -> None:
+        self.core, self.span, self.priority = core, span, int(priority)
+        # Whether other ranks must agree on the hit.
+        self.together = core.identity.num_ranks > 1
         self.reason: Reason | None = None
         self.num_blocks = 0
         self.ended = False

@@ -5,7 +5,6 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, cast
 
 from google.protobuf.message import DecodeError
@@ -229,19 +228,17 @@ class SessionProtocol(asyncio.Protocol):
     def _when_done(
         self, request_id: int, future: "asyncio.Future[Any]", reply: Callable[[Any], None]
     ) -> None:
-        self._pending.add(future)
-        future.add_done_callback(partial(self._answer, request_id, reply))
+        def answer(_: object) -> None:
+            self._pending.discard(future)
+            try:
+                reply(future.result())
+            except asyncio.CancelledError:
+                pass  # The service is stopping.
+            except Exception as error:
+                self._refuse(request_id, error)
 
-    def _answer(
-        self, request_id: int, reply: Callable[[Any], None], future: "asyncio.Future[Any]"
-    ) -> None:
-        self._pending.discard(future)
-        try:
-            reply(future.result())
-        except asyncio.CancelledError:
-            pass  # The service is stopping.
-        except Exception as error:
-            self._refuse(request_id, error)
+        self._pending.add(future)
+        future.add_done_callback(answer)
 
     def _refuse(self, request_id: int, error: Exception) -> None:
         expected = isinstance(error, EXPECTED_ERRORS)

@@ -2,6 +2,7 @@
 
 import time
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,19 +13,6 @@ from kvstore.integrations.transformers import CachedModel
 from kvstore.tools.models import load_model
 
 _NEW_TOKENS = 32
-
-
-class _FirstToken:
-    """A streamer. Its first call brings the prompt, and its second the first new token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: object) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 def serve_one_answer(
@@ -50,7 +38,9 @@ def serve_one_answer(
     with CachedModel(model, config, name) as cached:
         pipe.send({"address": cached.store.address, "token_ids": prompt})
         pipe.recv()
-        clock, started = _FirstToken(), time.perf_counter()
+        # A streamer's first call brings the prompt, and its second the first new token.
+        times = [time.perf_counter()]
+        clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
         output = cached.generate(
             input_ids,
             salt=request["salt"],
@@ -65,7 +55,7 @@ def serve_one_answer(
         answer = output[0, len(prompt) :].tolist()
         pipe.send(
             {
-                "first_token_seconds": clock.times[1] - started,
+                "first_token_seconds": times[2] - times[0],
                 "computed_tokens": len(prompt) - cached.last_hit.num_tokens,
                 "token_ids": answer,
                 "answer": tokenizer.decode(answer, skip_special_tokens=True),

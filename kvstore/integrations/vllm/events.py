@@ -4,7 +4,6 @@ import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
@@ -67,7 +66,8 @@ class Events:
         if link := self._attachment.link:
             self._asked += 1
             chain = _Chain(request, group, first, span.keys)
-            link.track(self.shards.of(group), span, chain.label, partial(self._on_tracked, chain))
+            shards, heard = self.shards.of(group), self._heard
+            link.track(shards, span, chain.label, lambda held: heard.append((chain, held)))
 
     def loaded(self, request: Any, start: int, span: Span) -> None:
         for group, size in enumerate(self._sizes):
@@ -97,9 +97,6 @@ class Events:
             events += self._removed(list(self._announced))
         self._void &= self._asked > 0
         return events
-
-    def _on_tracked(self, chain: _Chain, positions: list[int]) -> None:
-        self._heard.append((chain, positions))
 
     def _removed(self, names: list[bytes]) -> list[Any]:
         by_group: dict[int, list[Any]] = {}

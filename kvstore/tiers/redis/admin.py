@@ -94,16 +94,10 @@ def _check_values(
 
     def is_sound(key: bytes, wire: Wire) -> bool:
         nonlocal checked_bytes
-        try:
-            length = wire.value_length()
-        except ReplyError as error:
-            if str(error).startswith("WRONGTYPE"):
-                return False
-            raise
-        if length is None:
+        if (length := wire.value_length()) is None:
             return True
-        checked_bytes += length
-        if length > len(scratch):
+        checked_bytes += max(length, 0)
+        if not 0 <= length <= len(scratch):
             wire.skip_value(length)
             return False
         wire.value_into(stored := scratch[:length])

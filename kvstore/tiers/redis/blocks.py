@@ -244,13 +244,7 @@ class RedisBlocks:
 
 
 def _read_value(name: bytes, part: int, payload: memoryview, wire: Wire) -> bytes | None:
-    try:
-        length = wire.value_length()
-    except ReplyError as error:
-        if str(error).startswith("WRONGTYPE"):
-            return None
-        raise
-    if length is None:
+    if (length := wire.value_length()) is None:
         return _ABSENT
     if length != value.HEADER_BYTES + len(payload):
         wire.skip_value(length)

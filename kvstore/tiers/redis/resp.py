@@ -15,6 +15,8 @@ Buffer = bytes | memoryview
 _MAX_LINE = 64 << 10
 _MAX_BUFFERS = 1024  # IOV_MAX
 _MAX_VALUE = 512 << 20
+# In place of a length, for a key that holds a list or the like.
+NOT_A_VALUE = -1
 
 
 class ProtocolError(ConnectionError):
@@ -125,7 +127,12 @@ class Wire:
 
     def value_length(self) -> int | None:
         """The start of a GET's reply. None if there is no such key."""
-        line = self.status()
+        try:
+            line = self.status()
+        except ReplyError as error:
+            if str(error).startswith("WRONGTYPE"):
+                return NOT_A_VALUE
+            raise
         if line == b"$-1":
             return None
         digits = line[1:]
@@ -145,6 +152,8 @@ class Wire:
         del self._unread[:2]
 
     def skip_value(self, length: int) -> None:
+        if length == NOT_A_VALUE:
+            return
         if length > _MAX_VALUE:
             raise ProtocolError(f"Redis announced a value of {length} bytes")
         scratch = memoryview(bytearray(1 << 16))
