@@ -1,14 +1,13 @@
-"""Hints whose blocks have arrived, in host memory or on a device."""
+"""Hints that wait for their request, in host memory or on a device."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 
 @dataclass(eq=False)
 class _Kept:
-    ends: Collection[Hashable]
+    last_keys: Collection[bytes]
     release: Callable[[], None]
     expiry: Any = None
 
@@ -16,42 +15,52 @@ class _Kept:
 class KeptHints:
     """Each is kept until a request uses it, its caller releases it, or it is too old.
 
-    `after(seconds, action)` starts a timer that has a `cancel` method.
+    A request uses a hint if it has one of the hint's last two keys: it may leave the last block to
+    compute. `after(seconds, action)` starts a timer that has a `cancel` method.
     """
 
     def __init__(
         self, after: Callable[[float, Callable[[], None]], Any], on_wasted: Callable[[], None]
     ) -> None:
         self._after, self._on_wasted = after, on_wasted
-        # The oldest comes first.
         self.by_name: dict[str, _Kept] = {}
-        self._ending_in: dict[Hashable, str] = {}
+        self._ending_in: dict[bytes, set[str]] = {}
+
+    def expect(self, name: str, keys: Sequence[bytes]) -> None:
+        """Note a running hint. At its end, `drop` is false if its request has come meanwhile."""
+        self._add(name, _Kept(keys[-2:], release=lambda: None))
 
     def keep(
-        self, name: str, ends: Collection[Hashable], seconds: float, release: Callable[[], None]
+        self, name: str, last_keys: Collection[bytes], seconds: float, release: Callable[[], None]
     ) -> None:
-        """`ends` names its last two blocks, since a request may leave the last one to compute."""
-        self.drop(name)
-        kept = self.by_name[name] = _Kept(ends, release)
-        kept.expiry = self._after(seconds, partial(self._expire, name, kept))
-        self._ending_in.update(dict.fromkeys(ends, name))
+        def expire() -> None:
+            if self.by_name.get(name) is kept:
+                self.drop(name, wasted=True)
 
-    def mark_used(self, blocks: Iterable[Hashable]) -> None:
-        """A request has these blocks, so the hints that led to them have done their work."""
+        self._add(name, kept := _Kept(last_keys, release, self._after(seconds, expire)))
+
+    def mark_used(self, keys: Iterable[bytes]) -> None:
+        """A request has these keys, so the hints that led to them have done their work."""
         if self._ending_in:
-            for name in set(filter(None, map(self._ending_in.get, blocks))):
+            for name in set[str]().union(*filter(None, map(self._ending_in.get, keys))):
                 self.drop(name)
 
-    def drop(self, name: str, wasted: bool = False) -> None:
-        if kept := self.by_name.pop(name, None):
+    def drop(self, name: str, wasted: bool = False) -> bool:
+        if not (kept := self.by_name.pop(name, None)):
+            return False
+        if kept.expiry:
             kept.expiry.cancel()
-            for end in kept.ends:
-                if self._ending_in.get(end) == name:
-                    del self._ending_in[end]
-            if wasted and kept.ends:
-                self._on_wasted()
-            kept.release()
+        for key in set(kept.last_keys):
+            self._ending_in[key].remove(name)
+            if not self._ending_in[key]:
+                del self._ending_in[key]
+        if wasted and kept.last_keys:
+            self._on_wasted()
+        kept.release()
+        return True
 
-    def _expire(self, name: str, kept: _Kept) -> None:
-        if self.by_name.get(name) is kept:
-            self.drop(name, wasted=True)
+    def _add(self, name: str, kept: _Kept) -> None:
+        self.drop(name)
+        self.by_name[name] = kept
+        for key in kept.last_keys:
+            self._ending_in.setdefault(key, set()).add(name)

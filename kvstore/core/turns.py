@@ -143,7 +143,7 @@ class Seats(Generic[T]):
         self._levels.setdefault(place.priority, {}).setdefault(place.party, {})[item] = None
 
     def _gives_way_to(self, place: Place) -> T | None:
-        """The newest of the least urgent, from the party that has most of them, if it must."""
+        """The item to displace for a newcomer, or None if the newcomer is refused."""
         priority = max(self._levels)
         parties = self._levels[priority]
         most = max(parties.values(), key=len)

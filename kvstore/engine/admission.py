@@ -1,7 +1,7 @@
 """Decides how much of each waiting request's prefix an engine's scheduler is promised, and when.
 
-A request's blocks are hinted as it arrives, and leased in queue order while the budget lasts. The
-scheduler asks `ready` in each step, and the request goes on without the rest once patience ends.
+Requests get leases in queue order while the budget lasts, and until then a hint. The scheduler
+asks `ready` in each step, and the request goes on without the rest once patience ends.
 Nothing here waits. It runs on the scheduler's thread, and the link's thread only fills in leases.
 """
 
@@ -22,8 +22,8 @@ from kvstore.engine.shards import Shards
 
 # A fetch may run this long while its request waits in the queue anyway.
 _QUEUE_SECONDS = 30.0
-# A scheduler goes over each request that we put off, in every step. Once nothing has arrived for
-# this long, only so many are put off, and the rest give way.
+# The scheduler polls each deferred request in every step. Once nothing has arrived for this long,
+# only so many are deferred, and the rest are computed.
 _STALL_SECONDS = 0.1
 _MOST_PUT_OFF = 32
 
@@ -49,6 +49,12 @@ class Waiting:
     @property
     def from_remote(self) -> int:
         return sum(each.from_remote for each in (self.hint, self.lease) if each)
+
+    @property
+    def obtainable(self) -> int:
+        """In keys. A hint that ran out of room or time has not learnt where the hit ends."""
+        found_the_end = self.hint and self.hint.reason is Reason.MISS
+        return _ready(self.hint) if found_the_end else len(self.span)
 
 
 class Admission:
@@ -99,14 +105,14 @@ class Admission:
             if waiting.deadline is None:
                 tokens = len(waiting.span) * self._shards.key_size
                 waiting.deadline = now + self._pace.patience(tokens)
-            if _done(waiting.lease) or (_done(waiting.hint) and not _ready(waiting.hint)):
-                self._settle(waiting, gave_way=False)
+            if _done(waiting.lease) or not waiting.obtainable:
+                self._settle(waiting, stopped_waiting=False)
             elif (
                 now > waiting.deadline
                 or (stalled and self._put_off >= _MOST_PUT_OFF)
                 or not self._attachment.link
             ):
-                self._settle(waiting, gave_way=True)
+                self._settle(waiting, stopped_waiting=True)
             else:
                 self._put_off += 1
                 return None
@@ -132,10 +138,10 @@ class Admission:
         while self._changed:
             waiting = self._changed.popleft()
             if waiting.hit is None and _done(waiting.lease):
-                self._settle(waiting, gave_way=False)
+                self._settle(waiting, stopped_waiting=False)
         while self._queue:
             waiting, link = self._queue[0][1], self._attachment.link
-            count = _ready(waiting.hint) if _done(waiting.hint) else len(waiting.span)
+            count = waiting.obtainable
             if waiting.hit is None and link and count:
                 budget = self._budget or link.arena_bytes // 2
                 if self._charged and self._charged + self._shards.bytes_of(count) > budget:
@@ -144,7 +150,7 @@ class Admission:
                 waiting.link = link
                 waiting.lease = self._fetch(waiting, waiting.span.cut(0, count), hint=False)
             elif waiting.hit is None:
-                self._settle(waiting, gave_way=False)
+                self._settle(waiting, stopped_waiting=False)
             heapq.heappop(self._queue)
 
     def _fetch(self, waiting: Waiting, span: Span, hint: bool) -> HostLease | None:
@@ -166,7 +172,7 @@ class Admission:
         waiting.last_heard = self._last_progress = time.monotonic()
         self._changed.append(waiting)
 
-    def _settle(self, waiting: Waiting, gave_way: bool) -> None:
+    def _settle(self, waiting: Waiting, stopped_waiting: bool) -> None:
         lease, waiting.hit = waiting.lease, _ready(waiting.lease)
         self._charge(waiting, waiting.hit)
         if waiting.hint:
@@ -175,11 +181,13 @@ class Admission:
             lease.stop()
         elif lease:
             lease.release()
-        seconds = (time.monotonic() if gave_way else waiting.last_heard) - waiting.began
-        timed_out = gave_way or bool(lease and lease.reason is Reason.TIMEOUT)
+        # The link's thread may have ended the lease, and not yet noted the time.
+        ended = (not stopped_waiting and waiting.last_heard) or time.monotonic()
+        seconds = ended - waiting.began
+        timed_out = stopped_waiting or bool(lease and lease.reason is Reason.TIMEOUT)
         # A fetch that was given no time, or that waited for the budget, says nothing of the link.
-        fair = not (self._pace.loading_is_slower or waiting.hint)
-        if fair and (waiting.from_remote or (timed_out and seconds > 2 * LEAST_WAIT)):
+        measures_link = not (self._pace.loading_is_slower or waiting.hint)
+        if measures_link and (waiting.from_remote or (timed_out and seconds > 2 * LEAST_WAIT)):
             self._pace.load.add(waiting.from_remote * self._shards.key_size, seconds)
 
     def _charge(self, waiting: Waiting, keys: int) -> None:

@@ -93,16 +93,16 @@ class DeviceFill:
             lease.release_before(min(start, stop) - self.first)
         return self.copying
 
-    def copied(self, sound: bool) -> None:
+    def copied(self, succeeded: bool) -> None:
         assert self.copying and self.lease
         copy, self.copying = self.copying, None
-        if sound:
+        if succeeded:
             self.placement.publish()
         else:
             self.placement.give_back()
         if self.reason:
             self.lease.release()
-        elif not sound:
+        elif not succeeded:
             self.end(Reason.MISS)
         else:
             # A cache that does not serve a chain's last block would have it copied for ever.

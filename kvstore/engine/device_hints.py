@@ -33,7 +33,7 @@ class DeviceHint:
         self.ended = False
 
     def start(self, placement: Placement, is_cut_short: bool = False) -> None:
-        """It `is_cut_short` if the engine could never hold all of the order's blocks."""
+        """`is_cut_short`: the prompt is more than the engine holds, so it ends with `capacity`."""
         self.fill = DeviceFill(placement, partial(self._report, is_cut_short))
         left = self.order.deadline - time.monotonic()
         # The fetch ends a little early, so that its last batch is on the device in time.
@@ -85,6 +85,7 @@ class DeviceHints:
         with self._lock:
             self.on_end_order(order.id, release=True)
             hint = self._running[order.id] = DeviceHint(link, order, self._keep)
+            self._kept.expect(order.id, order.prompt.keys or order.span.keys)
             self._cache.accept(hint)
 
     def on_end_order(self, order_id: str, release: bool) -> None:
@@ -105,10 +106,11 @@ class DeviceHints:
 
     def _keep(self, hint: DeviceHint, num_blocks: int) -> None:
         order = self._running.pop(hint.order.id).order
+        count = num_blocks if self._kept.drop(order.id) else 0
         if hint.fill:
-            ends = (order.prompt.keys or order.span.keys)[max(num_blocks - 2, 0) : num_blocks]
-            seconds = order.pin_seconds if ends else 0
-            self._kept.keep(order.id, ends, seconds, hint.fill.placement.release)
+            last_keys = (order.prompt.keys or order.span.keys)[max(count - 2, 0) : count]
+            seconds = order.pin_seconds if last_keys else 0
+            self._kept.keep(order.id, last_keys, seconds, hint.fill.placement.release)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> Timer:
         def with_lock() -> None:

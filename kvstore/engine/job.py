@@ -93,7 +93,7 @@ class Prefetch(ABC, Generic[L]):
                     count, reason = 0, Reason.MISS
                 if link := attachment.last_link:
                     link.vote(self._topic, count, reason, self._votes_close, self._settle)
-            if not (self.together and count):  # Nothing is shorter than 0.
+            if not (self.together and count):  # With 0 blocks, other ranks' votes cannot matter.
                 self._settle(count, reason)
             elif not self.reason:
                 wait = self._give_up - time.monotonic()
@@ -138,9 +138,9 @@ class Prefetch(ABC, Generic[L]):
             return self._taken
 
     def _last_call(self, due: float = 0, moment: float = _LAST_CALL / 2) -> None:
-        """Give up only after a quiet moment: if this process stalled, the verdict may be unread.
+        """If this timer fired late, wait again: the ranks' result may be unread.
 
-        Each moment is twice the last, so that timers which are always late cannot put it off.
+        Each wait is twice the last, so that timers which are always late cannot put the end off.
         """
         now = time.monotonic()
         with self.core.lock:

@@ -85,14 +85,14 @@ class PoolPlacement:
             offsets = fill.lease.offsets(0, keys.start - fill.first, keys.stop - fill.first)
             # The blocks' last holders may still have work queued on them.
             after = list(core.streams.latest.values())
-        sound = False
+        succeeded = False
         try:
             block_ids = self._borrowed.block_ids
             core.groups[0].mover.copy(arena, offsets, block_ids, to_device=True, after=after)
-            sound = True
+            succeeded = True
         finally:
             with core.lock:
-                fill.copied(sound)
+                fill.copied(succeeded)
         return True
 
     def fail(self, error: Exception) -> None:

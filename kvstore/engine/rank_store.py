@@ -89,7 +89,7 @@ class RankStore:
         return ended
 
     def take_receipts(self) -> list[int]:
-        """Those of the saves that read their blocks no more."""
+        """The receipts of finished saves, whose device blocks may be reused."""
         ended = [receipt for receipt, save in self._saves.items() if not save or save.done()]
         for receipt in ended:
             del self._saves[receipt]

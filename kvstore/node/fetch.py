@@ -31,7 +31,7 @@ class Query:
 
 @dataclass
 class Fetcher:
-    """What a node's fetches share. Only one that needs the lower tier takes a seat."""
+    """What a node's fetches share. `seats` limits those that need the lower tier."""
 
     host: HostMemory
     lower: LowerTier | None
@@ -55,7 +55,7 @@ class Fetch:
 
     With full attention the hit grows as blocks arrive. With a window or a recurrent state, the
     hit's end decides which blocks are needed, so `num_blocks` stays 0 until the end. Such a fetch
-    also surveys the engine's other ranks, to aim where they do. `every_block` ignores windows.
+    also surveys the engine's other ranks, so all choose one length. `every_block` ignores windows.
     """
 
     def __init__(self, fetcher: Fetcher, query: Query, every_block: bool = False) -> None:
@@ -81,7 +81,7 @@ class Fetch:
         A `streaming` holder releases blocks as it goes.
         """
         fetcher, self._streaming = self._fetcher, streaming
-        self._aim(len(self.span) if self._grows and fetcher.enabled else 0)
+        self._open_chains(len(self.span) if self._grows and fetcher.enabled else 0)
         is_private = any(namespace.private for namespace in self.reaches)
         if not fetcher.enabled:
             self.stop(Reason.MISS)
@@ -128,7 +128,7 @@ class Fetch:
         if not self._grows:
             # A window that lacks a block is of no use, but host memory may have an earlier one.
             if not self._goal or any(len(each.blocks) < len(each.span) for each in self.chains):
-                self._aim(self._survey().hit if fetcher.enabled else 0)
+                self._open_chains(self._survey().hit if fetcher.enabled else 0)
             self.num_blocks = self._goal
         for chain in self.chains:
             fetcher.prefetcher.stop(chain)
@@ -148,8 +148,8 @@ class Fetch:
     def _survey(self) -> Survey:
         return Survey(self._fetcher.host, self._surveyed, self.span)
 
-    def _aim(self, goal: int) -> None:
-        """Open the chains for a hit of so many keys. They pin before the old ones let go."""
+    def _open_chains(self, goal: int) -> None:
+        """For a hit of so many keys. The new chains pin before the old ones let go."""
         self._goal, chains = goal, []
         for namespace, reach in self.reaches.items():
             needed = reach.needed(goal)
@@ -176,7 +176,7 @@ class Fetch:
         if self._grows:
             self.chains[0].limit = survey.hit
         else:
-            self._aim(survey.hit)
+            self._open_chains(survey.hit)
         self._on_chain(Reason.COMPLETE if survey.is_whole else Reason.MISS)
         for chain in self.chains:
             self._fetcher.prefetcher.read(chain)
@@ -218,5 +218,5 @@ class Fetch:
         stats.host.update(queried_blocks=queried, hit_blocks=from_host)
         if self._fetcher.lower:
             stats.remote.update(queried_blocks=queried - from_host, hit_blocks=chain.from_lower)
-        tier = "remote" if self._timer else "host"
+        tier = "remote" if self._timer else "host"  # Only one that asks the lower tier has a timer.
         stats.observe("prefetch", tier, time.monotonic() - self._started)

@@ -17,10 +17,11 @@ from kvstore.node.fetch import Fetch, Query
 from kvstore.node.holds import Chains, is_cleared
 from kvstore.node.node import Node
 
-# How long a rank gets, past the deadline or a cancel, to say how far it got.
-_RANK_GRACE = 0.05
+# How long a rank gets to say how far it got: past the deadline, and after a cancel.
+_REPORT_SECONDS = 0.05
+_CANCEL_SECONDS = 0.5
 # An engine that has not taken up an order by then is in a long step, so we fetch without it.
-_ENGINE_PATIENCE = 0.05
+_HOST_FALLBACK_SECONDS = 0.05
 
 
 class Hint:
@@ -29,11 +30,11 @@ class Hint:
     def __init__(
         self, node: Node, name: str, query: Query, keep: Callable[[Chains], None] | None = None
     ) -> None:
-        self._node, self.name, self._query = node, name, query
+        self._node, self.name, self._query, self._keep = node, name, query, keep
         target, span = query.target, query.span
-        self.request = (target.namespaces, len(span), span.keys[-1:])
+        # A repeated id must come with the same prompt.
+        self.identity = (target.namespaces, len(span), span.keys[-1:])
         self._deadline = time.monotonic() + query.timeout
-        self._keep = keep or partial(node.holds.add_hint, name, seconds=node.config.hint_ttl)
         self.state = PrefetchResult(total_blocks=len(span), block_size=target.recipe.block_size)
         # The engine's ranks, or the scheduler that acts for them.
         self._owners: list[RankControl] = []
@@ -42,7 +43,7 @@ class Hint:
         # Blocks that we fetched before the engine asked. To it, they were in host memory.
         self._read_early = 0
         self._changed = asyncio.Event()
-        self._patience: asyncio.Timeout | None = None
+        self._reports_due: asyncio.Timeout | None = None
         self._cancelled = self._released = False
 
     async def run(self, for_device: Prompt | None = None) -> None:
@@ -58,17 +59,13 @@ class Hint:
                 shortfall = "the device has no room for them"
             elif on_device.reason is Reason.TIMEOUT and self._fetch:
                 shortfall = "the engine was too busy to load them in time"
-            if not shortfall:
-                self._set_state("device", on_device)
-                return
-            # What did not reach the device is still worth having close by.
-            in_host = await self._fill_host(watched=bool(on_device.declined))
-            if on_device.declined:
-                self._set_state("host", in_host, shortfall)
-            elif not on_device.num_blocks:
-                self._set_state("host", replace(in_host, reason=on_device.reason), shortfall)
-            else:
-                self._set_state("device", on_device)
+            if shortfall:  # What did not reach the device is still worth having close by.
+                in_host = await self._fill_host(watched=bool(on_device.declined))
+                if on_device.declined or not on_device.num_blocks:
+                    reason = (in_host if on_device.declined else on_device).reason
+                    self._set_state("host", replace(in_host, reason=reason), shortfall)
+                    return
+            self._set_state("device", on_device)
         finally:
             if not self.state.reason:  # It failed, or the service is stopping.
                 self._set_state("host", Progress(reason=Reason.CANCELLED))
@@ -97,9 +94,9 @@ class Hint:
             owner.end_order(self.name, release)
         if self._fetch:
             self._fetch.stop(Reason.CANCELLED)
-        if self._patience and not self._patience.expired():
-            soon = asyncio.get_running_loop().time() + 10 * _RANK_GRACE
-            self._patience.reschedule(min(soon, self._patience.when() or soon))
+        if self._reports_due and not self._reports_due.expired():
+            soon = asyncio.get_running_loop().time() + _CANCEL_SECONDS
+            self._reports_due.reschedule(min(soon, self._reports_due.when() or soon))
 
     async def _fill_devices(self, prompt: Prompt) -> Progress:
         query, engines = self._query, self._node.engines
@@ -111,8 +108,8 @@ class Hint:
         ranks = [rank.control for rank in engine.ranks.values()]
         self._owners = ranks if engine.has_device_pool else [engines.schedulers[engine.name]]
         self._parts = parts = [Progress() for _ in self._owners]
-        standby = asyncio.get_running_loop().call_later(_ENGINE_PATIENCE, self._start_host_fetch)
-
+        loop = asyncio.get_running_loop()
+        standby = loop.call_later(_HOST_FALLBACK_SECONDS, self._start_host_fetch)
         silent = set(range(len(parts)))
 
         def report(which: int, part: Progress) -> None:
@@ -129,11 +126,11 @@ class Hint:
         for which, owner in enumerate(self._owners):
             owner.order(order, partial(report, which))
         with suppress(TimeoutError):
-            async with asyncio.timeout(query.timeout + _RANK_GRACE) as self._patience:
+            async with asyncio.timeout(query.timeout + _REPORT_SECONDS) as self._reports_due:
                 while not all(part.reason for part in parts):
                     await self._changed.wait()
         standby.cancel()
-        self._patience, self._parts = None, []
+        self._reports_due, self._parts = None, []
         for owner, part in zip(self._owners, parts, strict=True):
             if not part.reason:
                 owner.end_order(self.name, release=False)
@@ -148,7 +145,7 @@ class Hint:
             self._fetch.start(self._notify)
 
     def _leave_fetch_to_engine(self) -> None:
-        """Its own fetch has begun, and ours would only keep blocks pinned that it lets go of."""
+        """The engine is fetching now. Our fallback would keep the blocks that it copies pinned."""
         if fetch := self._fetch:
             self._read_early, self._fetch = fetch.from_lower, None
             fetch.release()
@@ -157,16 +154,23 @@ class Hint:
         self._start_host_fetch()
         if not (fetch := self._fetch):
             return Progress(reason=Reason.CANCELLED)
-        while not fetch.reason:
-            if watched:
-                self._set_state("host", Progress(fetch.num_blocks, 0, fetch.from_lower))
-            await self._changed.wait()
+        holds = self._node.holds
+        holds.hints.expect(self.name, fetch.span.keys)
+        try:
+            while not fetch.reason:
+                if watched:
+                    self._set_state("host", Progress(fetch.num_blocks, 0, fetch.from_lower))
+                await self._changed.wait()
+        finally:
+            awaits_request = holds.hints.drop(self.name) and not self._released
         chains = fetch.blocks()
         # The tier was cleared meanwhile. Pins would keep blocks that nobody can find.
         if is_cleared(chains):
             return Progress(reason=Reason.CANCELLED)
-        if not self._released:
+        if self._keep:
             self._keep(chains)
+        elif awaits_request:
+            holds.add_hint(self.name, chains, self._node.config.hint_ttl)
         return Progress(fetch.num_blocks, 0, fetch.from_lower, fetch.reason)
 
     def _set_state(self, tier: str, part: Progress, detail: str = "") -> None:

@@ -38,7 +38,7 @@ class Hints:
         self._forget_old()
         with suppress(NotFoundError):
             first = self.named(name)
-            if first.request != hint.request:
+            if first.identity != hint.identity:
                 raise ConflictError(f"the id {name!r} belongs to another prefetch")
             return first
         # One that host memory can answer ends at once, and needs no seat.

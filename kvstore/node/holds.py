@@ -35,14 +35,13 @@ class Holds:
 
     def add_hint(self, name: str, chains: Chains, seconds: float) -> None:
         """Older hints make room. Of a hint that is too large alone, the head is pinned."""
-        self.hints.drop(name)
         room, size = self._limit - sum(pin.size for pin in self.pins.values()), _size_of(chains)
         heads = [chain[: len(chain) * room // size] for chain in chains if chain]
         if any(heads):
             self._hold(heads)
             self._hinted[name] = heads
-            ends = [block for chain in heads for block in chain[-2:]]
-            self.hints.keep(name, ends, seconds, lambda: self._release(self._hinted.pop(name)))
+            keys = [block.key for chain in heads for block in chain[-2:]]
+            self.hints.keep(name, keys, seconds, lambda: self._release(self._hinted.pop(name)))
 
     def add_pin(self, name: str, chains: Chains, seconds: float) -> None:
         self.check_pin(name, size := _size_of(chains))

@@ -38,8 +38,8 @@ class Session:
         # Each with the label that the engine gave it.
         self._tracked: dict[Block, bytes] = {}
         self._evicted: list[bytes] = []
-        self._unnoted_adapters: deque[tuple[str, str, str]] = deque(maxlen=MAX_ADAPTERS)
-        self._noted_in: Engine | None = None
+        self._pending_adapters: deque[tuple[str, str, str]] = deque(maxlen=MAX_ADAPTERS)
+        self._last_engine: Engine | None = None
 
     def attach(self, identity: Identity) -> None:
         number, namespaces = identity.rank, identity.namespaces
@@ -87,8 +87,9 @@ class Session:
 
         def on_progress() -> None:
             tell(fetch)
+            if fetch.reason not in (None, Reason.CANCELLED):
+                node.holds.hints.mark_used(fetch.span.keys)
             for chain in fetch.chains if fetch.reason else ():
-                node.holds.hints.mark_used(chain.blocks)
                 node.stats.host["read_bytes"] += len(chain.blocks) * chain.namespace.block_bytes
 
         self._fetches[lease_id] = fetch
@@ -192,19 +193,22 @@ class Session:
         stats.wasted_prefetches += counts.get("wasted_prefetches", 0)
         if self._member:
             self._member[1].gauges = {name: gauges.get(name, 0) for name in TIER_GAUGES}
-        self._unnoted_adapters += adapters
+        self._pending_adapters += adapters
         engine = self._node.engines.by_name.get(self.engine_name)
         # A scheduler may attach before its ranks, or outlive them while they sleep.
-        if engine and self._noted_in and engine is not self._noted_in:
-            engine.adapters = self._noted_in.adapters | engine.adapters
-        while engine and self._unnoted_adapters:
-            engine.note_adapter(*self._unnoted_adapters.popleft())
-        self._noted_in = engine or self._noted_in
+        if engine and self._last_engine and engine is not self._last_engine:
+            engine.adapters = self._last_engine.adapters | engine.adapters
+        while engine and self._pending_adapters:
+            engine.note_adapter(*self._pending_adapters.popleft())
+        self._last_engine = engine or self._last_engine
 
     def close(self) -> None:
         self._node.host.watchers.discard(self._on_free)
         for lease_id in [*self._fetches, *self._hints, *self._reservations]:
             self.drop(lease_id)
+        kept, ours = self._node.holds.hints, self._hint_name("")
+        for name in [name for name in kept.by_name if name.startswith(ours)]:
+            kept.drop(name)
         if self._node.engines.schedulers.get(self.engine_name) is self._control:
             del self._node.engines.schedulers[self.engine_name]
         if self._member:
@@ -241,5 +245,5 @@ class Session:
         if sum(len(each) for each in leases) >= _MAX_LEASES:
             raise LimitError(f"this engine holds {_MAX_LEASES} leases")
 
-    def _hint_name(self, lease_id: int) -> str:
+    def _hint_name(self, lease_id: int | str) -> str:
         return f"{id(self):x}/{lease_id}"

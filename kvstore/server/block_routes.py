@@ -1,6 +1,7 @@
 """BlockService: blocks' bytes, for clients that cannot map the arena."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
@@ -75,14 +76,16 @@ class BlockRoutes:
 
     async def Get(self, request: pb.GetRequest, context: Any) -> None:
         node = self._node
-        deadline = time.monotonic() + read_timeout(request, node.config.prefetch_timeout)
+        # A prefix is a success, so the stream ends in time for the caller to get it whole.
+        now, left = time.monotonic(), context.time_remaining() or math.inf
+        ends_at = now + left - min(left / 4, 1)
+        deadline = min(now + read_timeout(request, node.config.prefetch_timeout), ends_at)
         namespace, span = await self._read_one_chain(request)
         place, chain = Place(party=Callers.GETS), namespace.reach.chain(span)
         if not (node.seats.has_seat_for(place) or node.host_has([namespace], span)):
             node.check_seat(place)
         node.record_request([namespace], span)
-        # A prefix is a success, so the stream ends in time for the caller to get it whole.
-        changed, margin = asyncio.Event(), min((context.time_remaining() or 0) / 4, 1)
+        changed = asyncio.Event()
         step, index = max(int(node.host.size * _GET_SHARE) // namespace.slot_bytes, 1), 0
         while index < len(chain):
             stretch, first = chain.cut(index, index + step), index
@@ -94,13 +97,13 @@ class BlockRoutes:
                     while index - first == fetch.num_blocks and not fetch.reason:
                         changed.clear()
                         await changed.wait()
-                    is_late = margin and context.time_remaining() < margin
-                    if is_late or index - first == fetch.num_blocks:
+                    if time.monotonic() > ends_at or index - first == fetch.num_blocks:
                         return
                     await self._send_block(context, fetch, index - first, index)
                     index += 1
             finally:
                 fetch.release()
+                node.holds.hints.mark_used(stretch.keys)
 
     async def _send_block(self, context: Any, fetch: Fetch, position: int, index: int) -> None:
         """If the reader stalls, the whole fetch is released meanwhile."""

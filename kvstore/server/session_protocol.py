@@ -81,7 +81,7 @@ class SessionProtocol(asyncio.Protocol):
 
     def order(self, order: Order, on_progress: Callable[[Progress], None]) -> None:
         if self._transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
-            on_progress(Progress(reason=Reason.TIMEOUT))
+            on_progress(Progress(reason=Reason.TIMEOUT, declined="the engine is not responding"))
             return
         self._orders[order.id] = on_progress
         message = pb.Order(

@@ -289,6 +289,19 @@ def test_the_example_router(store, service):
     assert printed == "send it to llama-0: 128 tokens are in its device tier\n"
 
 
+def test_a_get_gives_a_prefix_if_redis_outlasts_the_calls_deadline(
+    open_store, start_service, redis, cleanup
+):
+    service = start_service(redis_url=redis.url, redis_timeout=60, prefetch_timeout=60)
+    store = open_store(service)
+    save(store, store.keys(tokens(3)))
+    redis.freeze()
+    request = blocks_pb2.GetRequest(**calls.chain_fields(tokens(8), engine=store.name))
+    channel = cleanup.enter_context(grpc.insecure_channel(service.address))
+    pieces = blocks_pb2_grpc.BlockServiceStub(channel).Get(request, timeout=4)
+    assert calls.join_pieces(pieces) == list(map(content, store.keys(tokens(3))))
+
+
 def test_a_get_that_is_too_long_for_its_deadline_gives_a_prefix(start_service, cleanup):
     service = start_service()
     fields = {"model": "m", "block_size": "1", "hash_algo": "sha256", "hash_seed": "0"}

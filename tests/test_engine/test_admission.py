@@ -19,10 +19,12 @@ from kvstore.engine.shards import Shards
 from support.blocks import BLOCK_BYTES, SPEC, check, leave_in_redis, save, tokens, wipe
 from support.servers import wait_until
 
+SEATS = 8
+
 
 @pytest.fixture
 def service(start_service, redis):
-    return start_service(redis_url=redis.url, redis_timeout=60)
+    return start_service(redis_url=redis.url, redis_timeout=60, max_prefetches=SEATS, hint_ttl=3600)
 
 
 @pytest.fixture
@@ -81,6 +83,33 @@ def test_the_budget_goes_to_the_queues_head_and_comes_back(admit, store, service
     admission.drop("2")
     assert promise(admission, late) == 8
     admission.drop("1")
+    service.wait_for_no_pins()
+
+
+def test_a_hint_that_was_refused_is_not_taken_for_a_miss(admit, store, service, redis):
+    leave_in_redis(store, service, span(store, 1).keys)
+    save(store, span(store, 2).keys)
+    admission = admit(budget=8 * BLOCK_BYTES)
+    assert promise(admission, admission.add("first", 0, span(store, 2), 0)) == 8
+    redis.freeze()
+    crowd = [service.admin.prefetch(tokens(1, 10 + n), engine="engine") for n in range(SEATS)]
+    wait_until(lambda: service.status()["prefetches"]["running"] == SEATS)
+    waiting = admission.add("second", 0, span(store, 1), 0)
+    assert wait_until(lambda: waiting.hint.reason) == "capacity"
+    redis.thaw()
+    assert [job.result().num_blocks for job in crowd] == [0] * SEATS
+    admission.drop("first")
+    assert promise(admission, waiting) == 8
+
+
+def test_a_queues_hints_end_with_their_engine(admit, store, service):
+    for prompt in range(2):
+        save(store, span(store, prompt).keys)
+    admission = admit(budget=8 * BLOCK_BYTES)
+    _, waiting = (admission.add(str(prompt), 0, span(store, prompt), 0) for prompt in range(2))
+    wait_until(lambda: waiting.hint.reason)
+    assert service.status()["host"]["pinned_bytes"] == 16 * BLOCK_BYTES
+    admission._attachment.close()
     service.wait_for_no_pins()
 
 

@@ -77,6 +77,18 @@ def test_a_frozen_engine_gets_its_hint_into_host_memory(service, open_store):
     assert "busy" in done.detail
 
 
+def test_an_engine_too_far_behind_for_orders_gets_its_hint_into_host_memory(service, open_store):
+    store, _ = stocked(open_store, service, [8])
+    service.admin.clear(None, ["host"])
+    long_prompt = store.keys(tokens(8192, 1))
+    with store._core.lock:
+        for _ in range(80):
+            service.admin.prefetch(keys=long_prompt, engine=store.name, tier="device", timeout=0.01)
+        done = service.admin.prefetch(tokens(8), engine=store.name, tier="device").result()
+    assert (done.tier, done.from_remote, done.reason) == ("host", 8, "complete")
+    assert "not responding" in done.detail
+
+
 def test_a_hint_that_is_taken_up_late_still_streams_through_a_small_arena(
     open_store, service, start_service, redis
 ):

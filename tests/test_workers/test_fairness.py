@@ -99,6 +99,23 @@ def test_a_fetch_tells_of_nothing_before_its_start_has_returned(redis):
     asyncio.run(run())
 
 
+def test_a_fetch_does_not_join_a_read_that_was_discarded(redis, proxy):
+    async def run():
+        async with node_on(proxy.url) as node:
+            await put_in_redis(node, RANKS[0], chain(16))
+            proxy.hold_after = 0
+            first = start(node, chain(16))
+            await until(proxy.holding.is_set)
+            node.fetcher.abandon(lambda _: True)
+            second = start(node, chain(16))
+            await until(lambda: second.chains[0].cursor)
+            proxy.resume.set()
+            await until(lambda: second.reason)
+            assert (first.reason, second.num_blocks) == ("cancelled", 16)
+
+    asyncio.run(run())
+
+
 def test_a_lane_runs_the_most_urgent_call_next(cleanup):
     lane, go, ran = Lane("test", 1), threading.Event(), []
     cleanup.callback(lane.close, run_queued=False)

@@ -14,7 +14,7 @@ from kvstore.core.tiers import HostMemory, Interrupt, LowerTier
 from kvstore.core.turns import Place, Turns
 from kvstore_workers.tasks import Tasks
 
-# An urgent chain waits for one batch. Smaller ones cost more in handing over than in reading.
+# An urgent chain waits for one batch. Smaller ones spend more on switching threads than reading.
 BATCH_BYTES = 32 << 20
 BATCH_BLOCKS = 1024
 # On a slow link, blocks are handed on this often without waiting for the rest of their batch.
@@ -117,7 +117,10 @@ class Prefetcher:
 
     def discard_reads(self, concerns: Callable[[Namespace], bool]) -> None:
         for batch in self._batches:
-            batch.stale |= concerns(batch.namespace)
+            if concerns(batch.namespace):
+                batch.stale = True
+                for read in batch.reads:
+                    self._close(batch, read)
 
     def land_arrivals(self) -> None:
         for batch in list(self._batches):
