@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from contextlib import suppress
+from collections import deque
 
 from kvstore.core.errors import ConflictError, LimitError, NotFoundError
 from kvstore.core.prompt import Prompt
@@ -23,9 +23,10 @@ class Hints:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._running: dict[str, Hint] = {}
+        self._by_name: dict[str, Hint] = {}
         self._seats = Seats[Hint](node.config.max_prefetches, _MAX_SEATED_KEYS)
-        self._finished: dict[str, tuple[Hint, float]] = {}
+        # The names of finished hints, oldest first, each with when it is forgotten.
+        self._finished: deque[tuple[float, str]] = deque()
 
     def start(self, name: str, query: Query, for_device: Prompt | None) -> Hint:
         node, name, target = self._node, name or secrets.token_hex(12), query.target
@@ -36,8 +37,7 @@ class Hints:
             )
         hint = Hint(node, name, query)
         self._forget_old()
-        with suppress(NotFoundError):
-            first = self.named(name)
+        if first := self._by_name.get(name):
             if first.identity != hint.identity:
                 raise ConflictError(f"the id {name!r} belongs to another prefetch")
             return first
@@ -45,21 +45,19 @@ class Hints:
         is_crowded = self._seats.is_full(len(query.span)) or node.seats.is_full()
         if for_device or not (is_crowded and node.host_has(target.namespaces, query.span)):
             self._seat(hint, query.place)
-        self._running[name] = hint
+        self._by_name[name] = hint
         task = node.tasks.start(hint.run(for_device))
-        task.add_done_callback(lambda _: self._remember(name))
+        task.add_done_callback(lambda _: self._remember(hint))
         return hint
 
     def named(self, name: str) -> Hint:
-        if name in self._running:
-            return self._running[name]
-        if name in self._finished:
-            return self._finished[name][0]
+        if hint := self._by_name.get(name):
+            return hint
         raise NotFoundError(f"there is no prefetch {name!r}: it is old, or the service restarted")
 
     def release(self, name: str) -> None:
-        with suppress(NotFoundError):
-            self.named(name).cancel(release=True)
+        if hint := self._by_name.get(name):
+            hint.cancel(release=True)
         self._node.holds.hints.drop(name)
 
     def _seat(self, hint: Hint, place: Place) -> None:
@@ -75,14 +73,12 @@ class Hints:
         for other in displaced:
             other.cancel()
 
-    def _remember(self, name: str) -> None:
-        self._seats.discard(self._running[name])
+    def _remember(self, hint: Hint) -> None:
+        self._seats.discard(hint)
         until = time.monotonic() + self._node.config.hint_ttl + _MEMORY_SECONDS
-        self._finished[name] = self._running.pop(name), until
+        self._finished.append((until, hint.name))
 
     def _forget_old(self) -> None:
-        while self._finished:
-            name, (_, until) = next(iter(self._finished.items()))
-            if until > time.monotonic() and len(self._finished) < _MAX_REMEMBERED:
-                return
-            del self._finished[name]
+        finished, now = self._finished, time.monotonic()
+        while finished and (finished[0][0] <= now or len(finished) >= _MAX_REMEMBERED):
+            del self._by_name[finished.popleft()[1]]

@@ -58,17 +58,14 @@ class Node:
         self.writer = (
             WriteBack(self.host, self.lower, stats, cap, self._is_paused) if self.lower else None
         )
-        self.prefetcher = Prefetcher(self.host, self.lower, stats, self._writes_hold_room)
-        self.tasks = self.prefetcher.tasks
-        self.seats = Seats[Fetch](config.max_prefetches)
-        self.fetcher = Fetcher(
-            self.host, self.lower, self.prefetcher, self.writer, stats, self.seats
-        )
+        prefetcher = Prefetcher(self.host, self.lower, stats, self._writes_hold_room)
+        self.tasks, self.seats = prefetcher.tasks, Seats[Fetch](config.max_prefetches)
+        self.fetcher = Fetcher(self.host, self.lower, prefetcher, self.writer, stats, self.seats)
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
         self._reservations: WeakSet[Reservation] = WeakSet()
         self._new_namespaces = 0
         self._pauses: list[Callable[[Namespace], bool]] = []
-        self.host.on_release = self.prefetcher.wake
+        self.host.on_release = prefetcher.wake
         self.host.yield_pins = self.holds.yield_oldest_hint
         self.host.count_yielding_pins = self.holds.count_hint_pins
 

@@ -89,15 +89,8 @@ async def hash_prompt(recipe: Recipe, prompt: Prompt) -> tuple[Prompt, Span]:
     def run() -> tuple[Prompt, Span]:
         if prompt.keys:
             return prompt, prompt.span()
-        keys = block_keys(
-            prompt.token_ids,
-            recipe.block_size,
-            recipe.algo,
-            recipe.seed,
-            prompt.salt,
-            prompt.lora,
-            prompt.media,
-        )
+        extras = prompt.salt, prompt.lora, prompt.media
+        keys = block_keys(prompt.token_ids, recipe.block_size, recipe.algo, recipe.seed, *extras)
         hashed = replace(prompt, keys=keys, salted=bool(prompt.salt))
         return hashed, hashed.span()
 

@@ -11,13 +11,7 @@ from kvstore.node.node import Node
 from kvstore.server import doctor
 from kvstore.server.routes import read_chain, read_target, read_timeout
 from kvstore.v1 import admin_pb2 as pb
-from kvstore.wire.convert import (
-    MODE_FROM_WIRE,
-    MODE_TO_WIRE,
-    REASON_TO_WIRE,
-    TIER_FROM_WIRE,
-    prompt_from_wire,
-)
+from kvstore.wire import convert
 
 
 class AdminRoutes:
@@ -34,7 +28,7 @@ class AdminRoutes:
         pinned = await asyncio.shield(
             admin.pin(self._node, target, span, request.lifetime_seconds, timeout)
         )
-        return pb.PinResponse(**pinned | {"reason": REASON_TO_WIRE[pinned["reason"]]})
+        return pb.PinResponse(**pinned | {"reason": convert.REASON_TO_WIRE[pinned["reason"]]})
 
     async def Unpin(self, request: pb.UnpinRequest, _: Any) -> pb.UnpinResponse:
         admin.unpin(self._node, request.id)
@@ -43,18 +37,18 @@ class AdminRoutes:
     async def Clear(self, request: pb.ClearRequest, _: Any) -> pb.ClearResponse:
         if not (request.namespace_id or request.all_namespaces):
             raise ValueError("name a namespace to clear, or set all_namespaces")
-        if not request.tiers or not set(request.tiers) <= TIER_FROM_WIRE.keys():
+        if not request.tiers or not set(request.tiers) <= convert.TIER_FROM_WIRE.keys():
             raise ValueError("name the tiers to clear: device, host or remote")
-        tiers = [TIER_FROM_WIRE[tier] for tier in request.tiers]
+        tiers = [convert.TIER_FROM_WIRE[tier] for tier in request.tiers]
         return pb.ClearResponse(
             **await admin.clear(self._node, request.namespace_id or None, tiers)
         )
 
     async def SetMode(self, request: pb.SetModeRequest, _: Any) -> pb.SetModeResponse:
-        if request.mode not in MODE_FROM_WIRE:
+        if request.mode not in convert.MODE_FROM_WIRE:
             raise ValueError("the mode must be on, read-only or off")
-        previous = MODE_TO_WIRE[self._node.mode]
-        self._node.set_mode(MODE_FROM_WIRE[request.mode])
+        previous = convert.MODE_TO_WIRE[self._node.mode]
+        self._node.set_mode(convert.MODE_FROM_WIRE[request.mode])
         return pb.SetModeResponse(previous=previous, mode=request.mode)
 
     async def Verify(self, request: pb.VerifyRequest, context: Any) -> None:
@@ -63,7 +57,7 @@ class AdminRoutes:
 
     async def Explain(self, request: pb.ExplainRequest, _: Any) -> pb.ExplainResponse:
         target = await read_target(self._node, request)
-        prompt = prompt_from_wire(request.prompt)
+        prompt = convert.prompt_from_wire(request.prompt)
         return pb.ExplainResponse(**await explain(self._node, target, prompt))
 
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Any) -> pb.DiagnoseResponse:

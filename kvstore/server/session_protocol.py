@@ -22,15 +22,7 @@ from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
 from kvstore.node.session import Session
 from kvstore.v1 import session_pb2 as pb
-from kvstore.wire import framing
-from kvstore.wire.convert import (
-    EXPECTED_ERRORS,
-    MODE_TO_WIRE,
-    REASON_TO_WIRE,
-    kind_of,
-    prompt_to_wire,
-    reason_from_wire,
-)
+from kvstore.wire import convert, framing
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +83,7 @@ class SessionProtocol(asyncio.Protocol):
             timeout_seconds=max(order.deadline - time.monotonic(), 0),
             priority=order.priority,
             pin_seconds=order.pin_seconds,
-            prompt=prompt_to_wire(order.prompt),
+            prompt=convert.prompt_to_wire(order.prompt),
         )
         self._send(0, order=message)
 
@@ -110,7 +102,7 @@ class SessionProtocol(asyncio.Protocol):
 
     def send_settings(self, mode: Mode, request_id: int = 0) -> None:
         settings = pb.Settings(
-            mode=MODE_TO_WIRE[mode],
+            mode=convert.MODE_TO_WIRE[mode],
             require_salt=self._node.config.require_salt,
             max_request_keys=self._node.config.max_request_keys,
         )
@@ -200,14 +192,14 @@ class SessionProtocol(asyncio.Protocol):
 
     def _on_vote(self, request_id: int, vote: pb.Vote) -> None:
         def reply(num_blocks: int, reason: Reason) -> None:
-            agreed = pb.Agreed(num_blocks=num_blocks, reason=REASON_TO_WIRE[reason])
+            agreed = pb.Agreed(num_blocks=num_blocks, reason=convert.REASON_TO_WIRE[reason])
             self._send(request_id, agreed=agreed)
 
-        hit = vote.num_blocks, reason_from_wire(vote.reason) or Reason.MISS
+        hit = vote.num_blocks, convert.reason_from_wire(vote.reason) or Reason.MISS
         self._session.vote(vote.topic, hit, vote.deadline, reply)
 
     def _on_order_progress(self, _: int, report: pb.OrderProgress) -> None:
-        reason = reason_from_wire(report.reason)
+        reason = convert.reason_from_wire(report.reason)
         find = self._orders.pop if reason else self._orders.get
         if on_progress := find(report.order_id, None):
             counts = report.num_blocks, report.from_device, report.from_remote
@@ -241,10 +233,10 @@ class SessionProtocol(asyncio.Protocol):
         future.add_done_callback(answer)
 
     def _refuse(self, request_id: int, error: Exception) -> None:
-        expected = isinstance(error, EXPECTED_ERRORS)
+        expected = isinstance(error, convert.EXPECTED_ERRORS)
         if not expected:
             log.error("an engine's request failed", exc_info=error)
-        kind = kind_of(error).__name__ if expected else ""
+        kind = convert.kind_of(error).__name__ if expected else ""
         self._send(request_id, refusal=pb.Refusal(kind=kind, message=str(error)))
 
     def _send(self, request_id: int, **body: Any) -> None:
@@ -253,7 +245,9 @@ class SessionProtocol(asyncio.Protocol):
 
 
 def _fetched(num_blocks: int, from_remote: int, reason: Reason | None) -> pb.Fetched:
-    return pb.Fetched(num_blocks=num_blocks, from_remote=from_remote, reason=REASON_TO_WIRE[reason])
+    return pb.Fetched(
+        num_blocks=num_blocks, from_remote=from_remote, reason=convert.REASON_TO_WIRE[reason]
+    )
 
 
 def _span(span: pb.Span) -> Span:

@@ -33,7 +33,7 @@ def crash(*_):
     gc.unfreeze()
     (node,) = [it for it in gc.get_objects() if type(it).__module__ == "kvstore.node.node"
                and type(it).__name__ == "Node"]
-    asyncio.get_running_loop().call_soon_threadsafe(node.prefetcher.tasks.start, fail())
+    asyncio.get_running_loop().call_soon_threadsafe(node.tasks.start, fail())
 
 signal.signal(signal.SIGUSR1, crash)
 signal.signal(signal.SIGUSR2, lambda *_: time.sleep(3600))

@@ -16,18 +16,11 @@ from kvstore.core.results import PrefetchResult
 from kvstore.engine.job import Job
 from kvstore.engine.store import Store
 from kvstore.engine.tensor_store import TensorStore
-from kvstore.integrations.transformers import adapters, identity
+from kvstore.integrations.transformers import adapters, identity, parts
 from kvstore.integrations.transformers.call import Call
 from kvstore.integrations.transformers.finish import Finish
 from kvstore.integrations.transformers.forward import feed, forget_images, with_cache
 from kvstore.integrations.transformers.opening import open_blocks
-from kvstore.integrations.transformers.parts import (
-    State,
-    find_parts,
-    new_cache,
-    resumes_many_tokens,
-    trim_windows,
-)
 from kvstore.integrations.transformers.staged import Staged
 from kvstore.integrations.transformers.states import States
 from kvstore.integrations.transformers.static import StaticKVCache, set_length
@@ -81,11 +74,11 @@ class CachedModel:
         if problem := identity.unsafe_mode(model):
             raise ValueError(problem)
         identity.check_prefixes_are_reusable(model)
-        samples = find_parts(model)
-        recurrent = any(isinstance(part, State) for part in samples)
+        samples = parts.find_parts(model)
+        recurrent = any(isinstance(part, parts.State) for part in samples)
         self.model, self._static = model, cache
         self._state_mode = mamba_cache_mode if recurrent else None
-        self._single_steps = recurrent and not resumes_many_tokens(model, samples)
+        self._single_steps = recurrent and not parts.resumes_many_tokens(model, samples)
         self._weights = identity.weights_state(model)
         self._invocations = adapters.invocations(model)
         self._logged_skips: set[str] = set()
@@ -194,7 +187,7 @@ class CachedModel:
             states.save()
         self.last_hits = [row.hit for row in rows]
         self.finish_reasons = [reason for _, reason in ends]
-        trim_windows(cache)
+        parts.trim_windows(cache)
         if call.config.return_dict_in_generate and not call.config.use_cache:
             return replace(output, cache=None)
         return output
@@ -220,8 +213,8 @@ class CachedModel:
         rows = []
         for number, (prompt, request, job) in enumerate(started):
             leases.enter_context(job.result())
-            padding = call.length - len(prompt)
-            cache = static._row(number * call.copies, padding) if static else new_cache(self.model)
+            padding, row = call.length - len(prompt), number * call.copies
+            cache = static._row(row, padding) if static else parts.new_cache(self.model)
             rows.append(_Row(prompt, request, cache, job, job.state()))
         return rows
 
@@ -249,11 +242,7 @@ class CachedModel:
         """Load the hit, and compute whatever `generate` cannot be left to."""
         left = len(row.prompt) - row.hit.num_tokens
         if self._single_steps and left > _MOST_SINGLE_STEPS + self._state_size:
-            row.hit = PrefetchResult(
-                total_blocks=row.hit.total_blocks,
-                block_size=row.hit.block_size,
-                reason=row.hit.reason,
-            )
+            row.hit = replace(row.hit, num_blocks=0, from_host=0, from_remote=0)
         if start := row.hit.num_tokens:
             self._blocks.load(row.job.result(), row.cache)
         advance = partial(self._advance, call, row)

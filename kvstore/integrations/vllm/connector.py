@@ -3,12 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorRole,
-    KVConnectorTransferResults,
-    SupportsHMA,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvstore.integrations.vllm.messages import Handshake, Receipts, Step
@@ -18,13 +13,13 @@ from kvstore.integrations.vllm.shapes import read_shapes
 from kvstore.integrations.vllm.worker import WorkerHalf
 
 
-class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
+class KVStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         shapes = read_shapes(vllm_config, kv_cache_config)
         settings = read_settings(vllm_config, kv_cache_config)
         self._half: SchedulerHalf | WorkerHalf
-        if role == KVConnectorRole.SCHEDULER:
+        if role == base.KVConnectorRole.SCHEDULER:
             self._half = self._scheduler = SchedulerHalf(vllm_config, settings, shapes)
         else:
             self._half = self._worker = WorkerHalf(vllm_config, kv_cache_config, settings, shapes)
@@ -72,7 +67,7 @@ class KVStoreConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         loads = self._worker.store.take_loads(for_hint=False)
         failed = {name for name, sound in loads.items() if not sound}
-        return KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
+        return base.KVConnectorTransferResults(finished_recving=set(loads), failed_recving=failed)
 
     def build_connector_worker_meta(self) -> Receipts | None:
         return self._worker.take_receipts()

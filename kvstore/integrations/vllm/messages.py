@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
@@ -14,7 +10,7 @@ from kvstore.engine.shards import Ticket
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
+class Handshake(base.KVConnectorHandshakeMetadata):
     engine: str
     service: str
     machine: str
@@ -34,7 +30,7 @@ class SaveOrder:
 
 
 @dataclass
-class Step(KVConnectorMetadata):
+class Step(base.KVConnectorMetadata):
     # In time.monotonic(), which the processes of one machine share.
     planned_at: float
     # Set once the cache has been reset.
@@ -50,7 +46,7 @@ class Step(KVConnectorMetadata):
 
 
 @dataclass
-class Receipts(KVConnectorWorkerMetadata):
+class Receipts(base.KVConnectorWorkerMetadata):
     """Each rank gives one for each save, and says of each hint's load whether it is sound."""
 
     numbers: list[int]
