@@ -11,6 +11,12 @@ from kvstore.core.namespace import Namespace
 from kvstore.core.session import Identity
 from kvstore.engine.attachment import Attachment
 
+
+class Arena(mmap.mmap):
+    def prepare(self):
+        """A real engine would page-lock it."""
+
+
 transfer = json.loads(sys.argv[sys.argv.index("--kv-transfer-config") + 1])
 settings = transfer["kv_connector_extra_config"]
 name = settings.pop("name")
@@ -22,6 +28,6 @@ Attachment(
     identity,
     Address.parse(config.service),
     threading.Condition(),
-    lambda descriptor, size, _: mmap.mmap(descriptor, size),
+    lambda descriptor, size, _: Arena(descriptor, size),
 ).start()
 threading.Event().wait()

@@ -233,8 +233,7 @@ def test_a_draining_service_is_not_ready(install, engine, cleanup):
     engines_pod.running["vllm"].wait_for(client.engines)
     service.wait_for(lambda: client.status()["redis"]["round_trip_seconds"])
     valkey.freeze()
-    with pytest.raises(kvstore.KVStoreError):
-        client.put(BLOCKS, TOKENS, timeout=0, **target)
+    assert client.put(BLOCKS, TOKENS, timeout=0, **target).dropped == len(BLOCKS)
     assert client.status()["writes"]["queued_bytes"]
     service.process.terminate()
     wait_until(lambda: verdict(pod) == "stopping")

@@ -107,11 +107,17 @@ def test_a_hit_ends_only_where_a_state_was_kept(patient, service, interval, hits
 
 def churn(engine, steps):
     """Prompts that share prefixes, next turns, aborts, and the preemptions of a small pool."""
-    rng, requests = random.Random(1), []
+    rng, requests, taken = random.Random(1), [], []
+    pool = engine.scheduler.kv_cache_manager.block_pool
     for step in range(10 * steps):
-        # Whether a request is preempted depends on how fast the copies are.
         if step >= steps and any(request.num_preemptions for request in requests):
             break
+        # Whether a request is preempted depends on how fast the copies are, so at last we force it.
+        if step >= steps and engine.scheduler.running:
+            taken += pool.get_new_blocks(pool.get_num_free_blocks())
+        elif taken:
+            pool.free_blocks(taken)
+            taken = []
         if rng.random() < 0.15 and engine.scheduler.get_request_counts()[1] < 6:
             tokens = prompt(rng.choice([40, 70, 96, 131, 170]), rng.randrange(5))
             if requests and rng.random() < 0.3:
@@ -121,6 +127,7 @@ def churn(engine, steps):
             victim = rng.choice(requests[-6:])
             engine.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
         engine.step()
+    pool.free_blocks(taken)
     engine.run()
     return requests
 
