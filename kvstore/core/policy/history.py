@@ -8,7 +8,7 @@ from typing import Any
 
 from kvstore.core.policy.odds import BAND_STARTS, BANDS, Odds
 
-# About 30 MB, and the last 10 to 20 thousand requests.
+# About 60 MB with their cohorts, and the last 10 to 20 thousand requests.
 MAX_MARKS = 1 << 17
 MAX_UNASKED = 1 << 14
 
