@@ -91,7 +91,7 @@ def test_a_models_config_gives_its_size(trace, scratch, config, token_bytes):
 @pytest.mark.parametrize(
     "data",
     [
-        gzip.compress(CLEAN.encode("utf-8-sig")),
+        gzip.compress(CLEAN.encode("utf-8-sig"), mtime=0),  # Its bytes name the test.
         CLEAN.replace("\n", "\r\n\r\n  \n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").rstrip().encode("utf-16"),
         CLEAN.replace("\n", "\n\ufeff").encode("utf-16-le"),
