@@ -60,6 +60,7 @@ class Index:
         block.key = key
         listed = table.blocks.setdefault(key, block)
         if listed is block:
+            self._policy.num_blocks += 1
             block.table, block.parent = table, parent
             block.children = table.orphans.pop(key, 0)
             if parent is not None:
@@ -128,6 +129,7 @@ class Index:
         assert table is not None
         del table.blocks[block.key]
         block.table = None
+        self._policy.num_blocks -= 1
         self._policy.discard(block)
         self._ancestors.pop(block, None)
         if block.children:

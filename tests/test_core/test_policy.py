@@ -127,15 +127,20 @@ def test_one_eviction_does_not_go_over_the_whole_cache():
         index.unpin(blocks)
 
 
-def test_what_it_remembers_is_bounded(monkeypatch):
+@pytest.mark.parametrize(("held", "marks"), [(0, 100), (50, 200), (300, 500)])
+def test_what_it_remembers_follows_the_tiers_size_within_bounds(monkeypatch, held, marks):
+    monkeypatch.setattr(history, "MIN_MARKS", 100)
     monkeypatch.setattr(history, "MAX_MARKS", 500)
-    monkeypatch.setattr(learned, "_MAX_EXPECTED", 500)
     policy = learned.Learned()
+    index, table = Index(policy, lambda _: None), Table()
+    blocks = [index.publish(index.create(0, 1), table, b"held %d" % n, None) for n in range(300)]
+    for block in blocks[held:]:
+        index.remove(block)
     for chain in as_keys(chats(5000)):
         policy.request(0, chain, [None] * len(chain))
     past = policy._history
-    assert len(past._marks) == 500
-    assert len(policy._expected) + len(policy._expected_before) < 1100
+    assert len(past._marks) == marks
+    assert len(policy._expected) + len(policy._expected_before) < marks + 100
     assert sum(map(len, past._bands)) < 1000
     waiting = sum(cohort.away for band in past._bands for cohort in band)
     assert waiting == sum(mark.blocks for mark in past._marks.values())

@@ -37,6 +37,9 @@ T = TypeVar("T", bound=Entry)
 
 
 class Policy(ABC, Generic[T]):
+    # How many blocks the tier holds. The index keeps it up to date.
+    num_blocks = 0
+
     def request(
         self, scope: int, keys: Sequence[bytes], held: Sequence[T | None], passed: int = 0
     ) -> None:

@@ -8,8 +8,10 @@ from typing import Any
 
 from kvstore.core.policy.odds import BAND_STARTS, BANDS, Odds
 
-# About 60 MB with their cohorts, and the last 10 to 20 thousand requests.
-MAX_MARKS = 1 << 17
+# A request leaves about ten marks, and each takes about 450 bytes with its share of the rest.
+# A small tier gains nothing from a long memory, since it cannot keep blocks for that long.
+MIN_MARKS, MAX_MARKS = 1 << 15, 1 << 17
+_MARKS_A_BLOCK = 4
 MAX_UNASKED = 1 << 14
 
 # From the broadest trait to the finest.
@@ -47,6 +49,7 @@ class History:
 
     def __init__(self) -> None:
         self.now = 0
+        self.most_marks = MIN_MARKS
         self._odds: dict[Kind, Odds] = {(): Odds(None)}
         self._to_fit = deque(self._odds.values())
         self._marks: OrderedDict[int, _Mark] = OrderedDict()
@@ -55,6 +58,9 @@ class History:
         # The first key of each run of unasked blocks.
         self._unasked: OrderedDict[bytes, Cohort] = OrderedDict()
         self._bands: list[deque[Cohort]] = [deque() for _ in range(BANDS)]
+
+    def size_for(self, num_blocks: int) -> None:
+        self.most_marks = min(max(_MARKS_A_BLOCK * num_blocks, MIN_MARKS), MAX_MARKS)
 
     def visit(self, scope: int, keys: Sequence[bytes]) -> list[tuple[int, Cohort]]:
         """Record a request. Returns its chain in stretches: where each ends, and its cohort."""
@@ -131,7 +137,7 @@ class History:
     def _remember(self, name: int, mark: _Mark) -> None:
         if self._marks.setdefault(name, mark) is mark:
             mark.cohort.away += mark.blocks
-        if len(self._marks) > MAX_MARKS:
+        if len(self._marks) > self.most_marks:
             forgotten = self._marks.popitem(last=False)[1]
             forgotten.cohort.away -= forgotten.blocks
 

@@ -9,8 +9,6 @@ from kvstore.core.policy.base import Entry, Policy, T, empty_ring
 from kvstore.core.policy.history import Cohort, History
 from kvstore.core.policy.odds import Odds, band_of
 
-_MAX_EXPECTED = 1 << 16
-
 
 class Learned(Policy[T]):
     """A block's stamp is its cohort. O(1) a block, amortized, since the kinds are few."""
@@ -27,7 +25,8 @@ class Learned(Policy[T]):
     def request(
         self, scope: int, keys: Sequence[bytes], held: Sequence[T | None], passed: int = 0
     ) -> None:
-        if len(self._expected) > _MAX_EXPECTED:
+        self._history.size_for(self.num_blocks)
+        if len(self._expected) > self._history.most_marks // 2:
             self._expected, self._expected_before = {}, self._expected
         start = 0
         for stop, cohort in self._history.visit(scope, keys):
