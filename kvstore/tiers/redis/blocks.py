@@ -110,6 +110,37 @@ class RedisBlocks:
         server.note_write()
         return len(lacking)
 
+    def verify(self, server: Server, redis_keys: Sequence[bytes]) -> tuple[int, list[bytes]]:
+        """The bytes read, and the keys whose values fail their checksums."""
+        scratch = memoryview(bytearray(value.HEADER_BYTES + value.PART_BYTES))
+        checked_bytes, bad = 0, []
+
+        def is_sound(key: bytes, wire: Wire) -> bool:
+            nonlocal checked_bytes
+            if (length := wire.value_length()) is None:
+                return True
+            checked_bytes += max(length, 0)
+            if not 0 <= length <= len(scratch):
+                wire.skip_value(length)
+                return False
+            wire.value_into(stored := scratch[:length])
+            parsed = self.space.parse(key)
+            assert parsed
+            header, payload = stored[: value.HEADER_BYTES], stored[value.HEADER_BYTES :]
+            return value.check_header(bytes(header), *parsed, payload) is not None
+
+        with server.wire() as wire:
+            for key in redis_keys:
+                wire.send(request := [command(b"GET", key)])
+                check = partial(is_sound, key)
+                try:
+                    sound = check(wire)
+                except ReplyError as error:
+                    sound = self._topology.follow(server, error, "admin", request, check)
+                if not sound:
+                    bad.append(key)
+        return checked_bytes, bad
+
     def delete(self, server: Server, redis_keys: Sequence[bytes]) -> int:
         return sum(self.ask(server, "admin", [command(b"UNLINK", key) for key in redis_keys]))
 

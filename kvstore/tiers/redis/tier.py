@@ -1,5 +1,6 @@
 """Redis as a `LowerTier`: each call is shared out among the servers that own its keys."""
 
+import json
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -7,13 +8,14 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+import redis
+
 from kvstore.config import CacheConfig
 from kvstore.core.errors import UnavailableError
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
 from kvstore.core.tiers import Interrupt
 from kvstore.core.turns import Place
-from kvstore.tiers.redis import admin
 from kvstore.tiers.redis.fleet import Fleet
 from kvstore.tiers.redis.resp import ReplyError, command
 from kvstore.tiers.redis.server import Purpose, Server
@@ -21,6 +23,7 @@ from kvstore.tiers.redis.server import Purpose, Server
 log = logging.getLogger(__name__)
 
 _KEYS_A_CALL = 4096
+_VALUES_VERIFIED_A_CALL = 32
 _LEAST_IN_FLIGHT = 6 << 20
 _BYTES_A_SECOND = 3e9
 # Redis may evict a namespace's description, so one that is in use is written again this often.
@@ -89,21 +92,70 @@ class RedisTier(Fleet):
         return [position for share, count in outcomes if count is None for position in share]
 
     async def namespaces(self) -> list[Namespace]:
-        return await admin.list_described(self)
+        """Those whose descriptions are in Redis. The list is empty during an outage."""
+        key, found = self.blocks.space.descriptions, []
+
+        def read(server: Server) -> None:
+            with suppress(redis.ResponseError):
+                for _, text in server.client.hscan_iter(key):
+                    with suppress(ValueError, TypeError, AttributeError):
+                        fields = json.loads(text)
+                        if all(isinstance(field, str) for field in fields.values()):
+                            found.append(Namespace(fields))
+
+        with suppress(UnavailableError):
+            await self.call(self.topology.owner(key), "admin", read)
+        return found
 
     async def has_blocks_of(self, namespace_id: str) -> bool:
-        async for _, keys in admin.scan(self, namespace_id):
+        async for _, keys in self._scan(namespace_id):
             if keys:
                 return True
         return False
 
     async def erase(self, namespace_id: str | None) -> int:
-        deleted = await admin.clear(self, namespace_id)
+        deleted, key = 0, self.blocks.space.descriptions
+        async for server, keys in self._scan(namespace_id):
+            deleted += await self.call(server, "admin", self.blocks.delete, keys)
+        words = (b"HDEL", key, namespace_id.encode()) if namespace_id else (b"UNLINK", key)
+        owner = self.topology.owner(key)
+        await self.call(owner, "admin", self.blocks.ask, "admin", [command(*words)])
         self._described.clear()
         return deleted
 
-    def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
-        return admin.verify(self, self._stats, namespace_id, drop)
+    async def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
+        totals: dict[str, Any] = {"bad_keys": []} | dict.fromkeys(
+            ("checked_values", "checked_bytes", "bad_values", "dropped_values"), 0
+        )
+        yield totals
+        async for server, page in self._scan(namespace_id):
+            for start in range(0, len(page), _VALUES_VERIFIED_A_CALL):
+                keys = page[start : start + _VALUES_VERIFIED_A_CALL]
+                checked_bytes, bad = await self.call(server, "admin", self.blocks.verify, keys)
+                totals["checked_values"] += len(keys)
+                totals["checked_bytes"] += checked_bytes
+                totals["bad_values"] += len(bad)
+                totals["bad_keys"] = [*totals["bad_keys"], *(key.decode() for key in bad)][:100]
+                self._stats.checksum_failures += len(bad)
+                if drop:
+                    totals["dropped_values"] += await self.call(
+                        server, "admin", self.blocks.delete, bad
+                    )
+                yield totals
+
+    async def _scan(self, namespace_id: str | None) -> AsyncIterator[tuple[Server, list[bytes]]]:
+        """Our blocks' Redis keys on every shard, a page at a time."""
+        space = self.blocks.space
+
+        def page(server: Server, cursor: int) -> tuple[int, list[bytes]]:
+            cursor, keys = server.client.scan(cursor, match=space.pattern(namespace_id), count=1000)
+            return cursor, [key for key in keys if space.parse(key)]
+
+        for server in await self.all_servers():
+            cursor = None
+            while cursor != 0:
+                cursor, keys = await self.call(server, "admin", page, cursor or 0)
+                yield server, keys
 
     async def _ask_each(
         self,
