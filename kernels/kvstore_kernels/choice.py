@@ -12,7 +12,7 @@ import torch
 from kvstore_kernels.codec import Codec
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.pages import Pages
-from kvstore_kernels.reference import ReferenceCodecKernel, ReferenceKernel
+from kvstore_kernels.reference import ReferenceKernel
 from kvstore_kernels.staged import Gather, StagedKernel
 from kvstore_kernels.streams import CudaStreams, Streams
 from kvstore_kernels.transfer import Transfer
@@ -36,7 +36,7 @@ def best_kernel(pool: Pages | Codec, streams: Streams) -> Kernel:
         return CpuKernel(pool)
     except ImportError as error:
         log.warning("copies fall back to plain torch, which is slower: %s", error)
-        return reference_for(pool)
+        return ReferenceKernel(pool)
 
 
 def _triton_gather(pool: Pages | Codec) -> Callable[[Any], Gather]:
@@ -46,21 +46,17 @@ def _triton_gather(pool: Pages | Codec) -> Callable[[Any], Gather]:
     return TritonGather if isinstance(pool, Pages) else TritonCodecGather
 
 
-def reference_for(pool: Pages | Codec) -> Kernel:
-    return ReferenceKernel(pool) if isinstance(pool, Pages) else ReferenceCodecKernel(pool)
-
-
 def checked(kind: Callable[[Any], Kernel], pool: Pages | Codec, streams: Streams) -> Kernel:
     """Returns `kind(pool)`, or the reference kernel if the two disagree on scratch memory."""
     try:
-        ours, expected = (_round_trip(each, pool, streams) for each in (kind, reference_for))
+        ours, expected = (_round_trip(each, pool, streams) for each in (kind, ReferenceKernel))
         if all(map(torch.equal, ours, expected)):
             return kind(pool)
         problem = "its bytes differ from the reference's"
     except Exception as error:
         problem = repr(error)
     log.warning("copies fall back to plain torch, since the kernel failed its check: %s", problem)
-    return reference_for(pool)
+    return ReferenceKernel(pool)
 
 
 def _round_trip(

@@ -9,7 +9,7 @@ import torch
 from kvstore_kernels.codec import Codec
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.quantize import LIMITS
-from kvstore_kernels.reference import ReferenceCodecKernel
+from kvstore_kernels.reference import ReferenceKernel
 from kvstore_kernels.transfer import Transfer
 
 # The pool's dtype, the codes', and whether scales are computed.
@@ -36,7 +36,7 @@ def make_pool(pool_dtype, dtype, computed, seed, device="cpu"):
 def check_codec(kind, variant, device):
     """A kernel stores and loads the reference's bytes, and touches nothing else. Returns those."""
     results = []
-    for each in (kind, ReferenceCodecKernel):
+    for each in (kind, ReferenceKernel):
         (source, _), (target, memory) = (make_pool(*variant, seed, device) for seed in (1, 2))
         host = HostBuffer(mmap.mmap(-1, 5 * source.block_bytes), torch.device(device))
         offsets = np.array([3, 0, 1]) * source.block_bytes

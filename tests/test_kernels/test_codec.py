@@ -13,7 +13,7 @@ from kvstore_kernels import choice
 from kvstore_kernels.cpu_codec import CpuCodecKernel
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_kernels.quantize import LIMITS, dequantize, quantize, row_scales
-from kvstore_kernels.reference import ReferenceCodecKernel
+from kvstore_kernels.reference import ReferenceKernel
 from kvstore_kernels.streams import Streams
 from kvstore_kernels.transfer import Transfer
 from support.codecs import VARIANTS, check_codec, make_pool
@@ -60,7 +60,7 @@ def test_a_kernel_that_fails_its_check_is_replaced(caplog):
     def never_loads(codec):
         return lambda transfer: transfer.to_device or CpuCodecKernel(codec)(transfer)
 
-    assert type(choice.checked(never_loads, codec, Streams())) is ReferenceCodecKernel
+    assert type(choice.checked(never_loads, codec, Streams())) is ReferenceKernel
     assert "failed its check" in caplog.text
 
 
