@@ -57,7 +57,19 @@ def make_groups(
     for group, own, pages in zip(groups, owners, all_pages, strict=True):
         own_layout = group.layout or layout
         mover = Mover(pages, offload.codec(group, own, own_layout, block_dim), streams)
-        made.append(_make_group(spec, config, group, own, mover, own_layout, offload))
+        fields = offload.fields | {
+            "cache_dtype": spec.dtype if config.cache_dtype == "auto" else config.cache_dtype,
+            "layout": own_layout,
+            "pages": pages.description,
+            "block_bytes": str(mover.stored_bytes),
+        }
+        if len(own) < spec.num_layers:
+            fields["layers"] = ",".join(map(str, own))
+        gpu = None if config.legacy_names else describe_gpu(pages.device)
+        if gpu and _is_opaque(config, next(iter(own.values()))):
+            fields["gpu"] = gpu
+        shape = spec_fields(spec, group) | group_fields(group, config.block_size)
+        made.append(Group(tuple(own), mover, shape | config_fields(config) | fields))
     offload.warn_if_lossy()
     return made
 
@@ -85,30 +97,6 @@ def _own_layers(group: LayerGroup, layers: Sequence[Layer | None]) -> dict[int, 
         if (layer := layers[number]) is not None:
             own.setdefault(_place(layer), (number, layer))
     return dict(own.values())
-
-
-def _make_group(
-    spec: KVSpec,
-    config: CacheConfig,
-    group: LayerGroup,
-    own: Mapping[int, Layer],
-    mover: Mover,
-    layout: str,
-    offload: Offload,
-) -> Group:
-    stored = offload.fields | {
-        "cache_dtype": spec.dtype if config.cache_dtype == "auto" else config.cache_dtype,
-        "layout": layout,
-        "pages": mover.pages.description,
-        "block_bytes": str(mover.stored_bytes),
-    }
-    if len(own) < spec.num_layers:
-        stored["layers"] = ",".join(map(str, own))
-    gpu = None if config.legacy_names else describe_gpu(mover.pages.device)
-    if gpu and _is_opaque(config, next(iter(own.values()))):
-        stored["gpu"] = gpu
-    shape = spec_fields(spec, group) | group_fields(group, config.block_size)
-    return Group(tuple(own), mover, shape | config_fields(config) | stored)
 
 
 def _place(layer: Layer | None) -> object:

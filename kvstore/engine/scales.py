@@ -16,9 +16,6 @@ from kvstore.core.errors import ConfigError
 from kvstore.core.spec import KVSpec
 from kvstore.core.text import read_text
 from kvstore_kernels.quantize import LEAST_SCALE, LIMITS
-from kvstore_kernels.quantize import dequantize as dequantize
-from kvstore_kernels.quantize import quantize as quantize
-from kvstore_kernels.quantize import row_scales as row_scales
 
 _FORMAT, _VERSION = "kvstore-scales", "1"
 # The layer's number, then a name such as `k_scale`, `k_proj.k_scale` or `kv_cache_k_scale`.

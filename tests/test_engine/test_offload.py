@@ -8,7 +8,8 @@ import torch
 import kvstore
 from kvstore.engine import groups
 from kvstore.engine.groups import make_groups
-from kvstore.engine.scales import Scales, dequantize, quantize, row_scales
+from kvstore.engine.scales import Scales
+from kvstore_kernels.quantize import dequantize, quantize, row_scales
 from support.blocks import SPEC, save, tokens, wipe
 
 COMPUTED = {"offload_dtype": "int8", "calculate_kv_scales": True}
