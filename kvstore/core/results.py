@@ -16,11 +16,13 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class LookupResult:
-    """How many leading blocks are held. Nothing is pinned, so it may change."""
+    """How many leading blocks are held, and where. Nothing is pinned, so it may change."""
 
     num_blocks: int
     total_blocks: int
     block_size: int
+    device_blocks: int = 0
+    host_blocks: int = 0
 
     @property
     def num_tokens(self) -> int:

@@ -44,6 +44,11 @@ class EngineLoop:
         if self._queue is not None and self._queue.empty() and not self.is_resting:
             self._queue.put_nowait((_WAKEUP, None))
 
+    def publish_address(self, engine: str, service: str) -> None:
+        """Let vLLM's API server, which is another process, ask where our service is."""
+        if self._core:
+            self._core.kvstore_address = lambda: (engine, service)
+
     def watch_adapters(self, on_loaded: Callable[[Any], object]) -> None:
         """vLLM shows a connector an adapter only with a request, which a hint comes before."""
         if add_lora := getattr(self._core, "add_lora", None):

@@ -110,6 +110,7 @@ class SchedulerHalf:
         identity = Identity(ranks[0].engine, len(ranks), has_device_pool=takes_hints)
         address = Address.parse(ranks[0].service)
         self._attachment = attachment = Attachment(self._settings, identity, address, self._lock)
+        self._loop.publish_address(identity.engine, str(address))
         events = self._vllm_config.kv_events_config
         if events and events.enable_kv_cache_events:
             lookahead = self._vllm_config.num_hash_lookahead_tokens
