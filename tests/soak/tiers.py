@@ -134,9 +134,13 @@ class Cluster:
             # Asked again only if Redis gives up, which it does after five seconds.
             answers(lambda: replica.client.execute_command("CLUSTER", "FAILOVER"))
             with suppress(AssertionError):
-                return wait_until(lambda: is_primary(replica), 6)
+                return wait_until(lambda: is_primary(replica) and not is_primary(primary), 6)
 
+        # For four node timeouts after an election, a replica reuses its votes and its old epoch.
+        # It then wins and steps back at once, while the primary holds all writes for five seconds.
+        self._detect_within(_QUICK_MS, self.servers)
         wait_until(has_taken_over, PATIENCE)
+        self._detect_within(_SLOW_MS, self.servers)
 
     @contextmanager
     def quick_to_fail_over(self, primary):
