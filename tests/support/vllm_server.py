@@ -28,10 +28,20 @@ def transfer_config(role="kv_both", **settings):
 class VllmServer:
     """`transfer` is None for plain vLLM. Entering it waits until it answers."""
 
-    def __init__(self, directory, transfer, *flags, model=MODEL, dtype="float32", kv_bytes=1 << 29):
+    def __init__(
+        self,
+        directory,
+        transfer,
+        *flags,
+        model=MODEL,
+        dtype="float32",
+        kv_bytes=1 << 29,
+        python=(sys.executable,),
+        env=None,
+    ):
         self.port, self.model = free_port(), str(model)
         self._log = directory / f"vllm-{self.port}.log"
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", self.model]
+        command = [*python, "-m", "vllm.entrypoints.cli.main", "serve", self.model]
         command += ["--host", "127.0.0.1", "--port", self.port, "--enforce-eager", "--dtype", dtype]
         command += [
             "--block-size",
@@ -44,11 +54,17 @@ class VllmServer:
         command += ["--enable-prompt-tokens-details", *flags]
         command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
         # Development mode adds /reset_prefix_cache.
-        env = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
+        self._launch(command, os.environ | {"VLLM_SERVER_DEV_MODE": "1"} | (env or {}))
+
+    def _launch(self, command, env):
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, env=env, start_new_session=True
             )
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
 
     @property
     def log(self):
