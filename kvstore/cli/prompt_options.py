@@ -1,0 +1,202 @@
+"""The options that name a prompt, and the engines that it is for."""
+
+import functools
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from kvstore.cli.engine_api import EngineApi
+from kvstore.cli.options import SERVICE_OPTIONS, Command, add_options, connect
+from kvstore.cli.rendering import is_token_ids, render
+from kvstore.client.admin_client import AdminClient
+from kvstore.core.address import Address
+from kvstore.core.text import decode, read_text, read_tokens, without_comments
+
+_TARGETS = ("engine", "model", "namespace")
+_PROMPT_OPTIONS = [
+    click.option("--engine", help="An attached engine. Not needed if there is only one."),
+    click.option("--model", help="The engines that run this model."),
+    click.option("--namespace", metavar="ID", help="One namespace."),
+    click.option("--request", metavar="JSON", help="A chat or completion request's body."),
+    click.option("--request-file", metavar="FILE", help="The same from a file, or - for stdin."),
+    click.option("--engine-url", metavar="URL", help="The vLLM server that renders the request."),
+    click.option("--api-key-file", metavar="FILE", help="Its API key. VLLM_API_KEY works too."),
+    click.option(
+        "--tokens", metavar="IDS", help="Token ids, with commas or spaces, or /tokenize's reply."
+    ),
+    click.option("--tokens-file", metavar="FILE"),
+    click.option("--keys", metavar="HEX", help="Block keys, with commas or spaces."),
+    click.option("--keys-file", metavar="FILE"),
+    click.option("--text", help="Text, exactly as the engine sees it, chat template included."),
+    click.option("--text-file", metavar="FILE"),
+    click.option("--tokenizer", metavar="MODEL", help="For text. Defaults to the target's model."),
+    click.option(
+        "--salt", help="The request's cache salt. With keys, the one they were made with."
+    ),
+    click.option("--lora", nargs=2, metavar="NAME PATH", help="The request's adapter."),
+]
+
+
+class GivenPrompt(NamedTuple):
+    # The arguments of a client's call.
+    chain: dict[str, Any]
+    # Turns token ids back into text, if the options name an engine or a tokenizer that can.
+    detokenize: Callable[[list[int]], str] | None
+
+
+def with_prompt(command: Command) -> Command:
+    """Adds the options that find the service and name a prompt, and passes a client and that."""
+
+    @functools.wraps(command)
+    def run(tokenizer: str | None, **options: Any) -> None:
+        chain = {name: options.pop(name) for name in (*_TARGETS, "salt", "lora")}
+        (option, text), api = _read_prompt(options), _engine_api(options)
+        if option.startswith("--request"):
+            engine_service = _add_request(chain, _json_object(text, option), api)
+            options["service"] = options["service"] or engine_service
+        elif option.startswith("--keys"):
+            keys = _items(text, option, r"(?:0x)?((?:[0-9a-f]{32}){1,2})", "a key in hex")
+            chain |= {"token_ids": None, "keys": list(map(bytes.fromhex, keys))}
+            chain["salted"] = bool(chain.pop("salt"))
+        elif option.startswith("--tokens"):
+            chain["token_ids"] = _token_ids(text, option)
+        with connect(options) as client:
+            if all(chain[name] is None for name in _TARGETS):
+                chain["engine"] = _only_engine(client)
+            if option.startswith("--text"):
+                tokenizer = tokenizer or _model_of(client, chain)
+                chain["token_ids"] = list(_load_tokenizer(tokenizer).encode(text).ids)
+            local = functools.partial(_detokenize, tokenizer) if tokenizer else None
+            command(client, GivenPrompt(chain, api.detokenize if api else local), **options)
+
+    return add_options([*SERVICE_OPTIONS, *_PROMPT_OPTIONS], run)
+
+
+def _read_prompt(options: dict[str, Any]) -> tuple[str, str]:
+    """The one option that holds the prompt, and its text."""
+    given = {}
+    for kind in ("request", "tokens", "keys", "text"):
+        if (inline := options.pop(kind)) is not None:
+            given[f"--{kind}"] = inline
+        if (path := options.pop(f"{kind}_file")) is not None:
+            given[f"--{kind}-file"] = (
+                decode(sys.stdin.buffer.read(), "stdin") if path == "-" else read_text(path)
+            )
+    if len(given) != 1:
+        raise click.UsageError(
+            "give one of --request, --tokens, --keys and --text, or its -file form"
+        )
+    return given.popitem()
+
+
+def _engine_api(options: dict[str, Any]) -> EngineApi | None:
+    url, key_file = options.pop("engine_url"), options.pop("api_key_file")
+    key = read_tokens(key_file)[0] if key_file else os.environ.get("VLLM_API_KEY")
+    return EngineApi(url, key) if url else None
+
+
+def _add_request(
+    chain: dict[str, Any], request: dict[str, Any], api: EngineApi | None
+) -> str | None:
+    """Gives the socket of the engine's service, if the engine names one on this machine."""
+    if not api:
+        raise click.UsageError("a request needs --engine-url: only its engine can render it")
+    if chain["salt"] or chain["lora"]:
+        raise click.UsageError(
+            "a request has its own `cache_salt` and `model`: drop --salt and --lora"
+        )
+    prompt, services = render(api, request)
+    chain |= prompt
+    if services and all(chain[name] is None for name in _TARGETS):
+        if len(services) > 1:
+            raise click.UsageError(f"give --engine: {api.url} has {', '.join(services)}")
+        (chain["engine"],) = services
+    service = services.get(chain["engine"])
+    # Never a host and port, or a server could send our token wherever it liked.
+    return service if service and Path(Address.parse(service).path).is_socket() else None
+
+
+def _json_object(text: str, option: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{option}, line {error.lineno}: not JSON ({error.msg})") from None
+    except RecursionError:
+        raise ValueError(f"{option} is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{option} is not one JSON object")
+    return value
+
+
+def _token_ids(text: str, option: str) -> Any:
+    if not text.lstrip().startswith("{"):
+        return list(map(int, _items(text, option, r"([0-9]+)", "a token id")))
+    reply = _json_object(text, option)
+    if not is_token_ids(reply.get("tokens")):
+        advice = ": give a request as --request" if reply.keys() & {"messages", "prompt"} else ""
+        raise ValueError(f"{option} has no `tokens` with ids, as /tokenize's reply does{advice}")
+    return reply["tokens"]
+
+
+def _items(text: str, option: str, pattern: str, expected: str) -> list[str]:
+    items, lines = [], without_comments(text.lower())
+    if re.search(r"\[\s*\[.*\]\s*,\s*\[", " ".join(lines)):
+        raise ValueError(f"{option} has a batch of several prompts: give one")
+    for number, line in enumerate(lines, 1):
+        for word in re.findall(r"""[^\s,;\[\]"']+""", line):
+            if not (match := re.fullmatch(pattern, word)):
+                raise ValueError(f"{option}, line {number}: {word[:80]!r} is not {expected}")
+            items.append(match[1])
+    if not items:
+        raise ValueError(f"{option} is empty")
+    return items
+
+
+def _only_engine(client: AdminClient) -> str:
+    names = [engine.name for engine in client.engines()]
+    if len(names) != 1:
+        attached = ", ".join(names) or "none"
+        raise click.UsageError(f"give --engine, --model or --namespace (engines: {attached})")
+    return names[0]
+
+
+def _model_of(client: AdminClient, chain: dict[str, Any]) -> str:
+    if chain["namespace"]:
+        listed = client.namespaces()["namespaces"]
+        models = [each["fields"]["model"] for each in listed if each["id"] == chain["namespace"]]
+    else:
+        models = [each.model for each in client.engines() if each.name == chain["engine"]]
+    if not (chain["model"] or models):
+        raise ValueError(f"the service knows no {chain['engine'] or chain['namespace']!r}")
+    return str(chain["model"] or models[0])
+
+
+def _detokenize(model: str, token_ids: list[int]) -> str:
+    return str(_load_tokenizer(model).decode(token_ids, skip_special_tokens=False))
+
+
+@functools.cache
+def _load_tokenizer(model: str) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise ValueError(
+            "--text needs the `tokenizers` package: install it, or use --tokens"
+        ) from None
+    local = Path(model) / "tokenizer.json" if Path(model).is_dir() else Path(model)
+    try:
+        tokenizer = (
+            Tokenizer.from_file(str(local)) if local.is_file() else Tokenizer.from_pretrained(model)
+        )
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"no tokenizer for {model!r} ({cause}): give --tokenizer") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
