@@ -62,6 +62,7 @@ def top(client: AdminClient, as_json: bool, interval: float, count: int | None) 
 
 def _render(now: Status, before: Status | None) -> RenderableType:
     redis, prefetches, writes = now["redis"], now["prefetches"], now["writes"]
+    advice = now["advice"]
     tiers = ["device", "host", *(["remote"] if redis["url"] else [])]
     parts: list[RenderableType] = [
         line(
@@ -83,6 +84,10 @@ def _render(now: Status, before: Status | None) -> RenderableType:
         line(
             f"writes      {format_size(writes['queued_bytes'])} queued, blocks dropped:"
             f" {_counts(writes['dropped_blocks'])}"
+        ),
+        line(
+            f"advice      {advice['active']} active ({format_size(advice['host_bytes'])}),"
+            f" {advice['accepted']} accepted, {advice['ignored']} ignored"
         ),
         "",
     ]

@@ -47,6 +47,17 @@ class AsyncClient(BaseClient):
         request = calls.prefetch_request(fields, tier, timeout, priority)
         return AsyncRemoteJob(self, await self._call(self._cache.Prefetch, request))
 
+    async def advise(
+        self,
+        token_ids: Iterable[int] | None = None,
+        *,
+        return_in: float | str | None = None,
+        retain: float | None = None,
+        **chain: Unpack[Chain],
+    ) -> None:
+        request = calls.advise_request(calls.chain_fields(token_ids, **chain), return_in, retain)
+        await self._call(self._cache.Advise, request)
+
     async def put(
         self,
         blocks: Iterable[Any],

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
+from kvstore.core.advice import read_advice
 from kvstore.core.fingerprint import fingerprint_files
 from kvstore.core.keys import (
     UNORDERED,
@@ -19,7 +20,7 @@ from kvstore.core.keys import (
 from kvstore.core.results import EngineInfo, LookupResult
 from kvstore.core.text import check_timeout
 from kvstore.v1 import blocks_pb2, cache_pb2, types_pb2
-from kvstore.wire.convert import TIER_TO_WIRE, to_plain
+from kvstore.wire.convert import TIER_TO_WIRE, advice_to_wire, to_plain
 
 _PIECE_BYTES = 1 << 20
 
@@ -114,6 +115,12 @@ def prefetch_request(
     )
 
 
+def advise_request(
+    chain: dict[str, Any], return_in: float | str | None, retain: float | None
+) -> cache_pb2.AdviseRequest:
+    return cache_pb2.AdviseRequest(**chain, advice=advice_to_wire(read_advice(return_in, retain)))
+
+
 def put_requests(chain: dict[str, Any], blocks: Iterable[Any]) -> Iterator[blocks_pb2.PutRequest]:
     if isinstance(blocks, UNORDERED):
         raise TypeError("blocks must be in the prompt's order, which a set does not keep")
@@ -145,9 +152,7 @@ def join_pieces(pieces: Iterable[blocks_pb2.GetResponse]) -> list[bytes]:
 
 
 def lookup_result(reply: cache_pb2.LookupResponse) -> LookupResult:
-    return LookupResult(
-        num_blocks=reply.num_blocks, total_blocks=reply.total_blocks, block_size=reply.block_size
-    )
+    return LookupResult(**to_plain(reply))
 
 
 def engine_infos(reply: cache_pb2.ListEnginesResponse) -> list[EngineInfo]:

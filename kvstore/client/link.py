@@ -1,20 +1,33 @@
 """An engine's session with one boot of the service, in plain values."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvstore.client.channel import Channel
+from kvstore.core.advice import Advice
 from kvstore.core.errors import LimitError
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
+from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Identity, Order, Shard
 from kvstore.core.version import __version__
 from kvstore.v1 import session_pb2 as pb
 from kvstore.wire import framing
-from kvstore.wire.convert import MODE_FROM_WIRE, REASON_TO_WIRE, prompt_from_wire, reason_from_wire
+from kvstore.wire.convert import (
+    MODE_FROM_WIRE,
+    REASON_TO_WIRE,
+    advice_to_wire,
+    prompt_from_wire,
+    prompt_to_wire,
+    reason_from_wire,
+)
+
+# Routers' lookups get this share of the engine's time, averaged over this many seconds. Past
+# that, they hear that the device has nothing.
+_COUNTING_SHARE, _COUNTING_CREDIT = 0.1, 1.0
 
 
 @dataclass
@@ -27,6 +40,8 @@ class Listener:
     on_order: Callable[["Link", Order], None] = lambda *_: None
     on_end_order: Callable[[str, bool], None] = lambda *_: None
     on_clear: Callable[[], None] = lambda: None
+    # Gives how many of a chain's leading blocks the device has.
+    count_device: Callable[[Iterator[bytes]], int] = lambda _: 0
     # Blocks that were tracked have left host memory. Each key follows its label.
     on_evicted: Callable[[list[bytes]], None] = lambda _: None
 
@@ -136,6 +151,7 @@ class Link:
         self.mode, self.require_salt = Mode.ON, False
         self.ranks_replaced = 0
         self._max_keys: int | None = None
+        self._counting_paid_off = 0.0
         try:
             framing.check_protocol(
                 welcome.oldest_protocol, welcome.protocol, welcome.version, "the service"
@@ -166,11 +182,10 @@ class Link:
         """Move to another namespace, for all requests from here on."""
         self._channel.request(self._channel.new_id(), self._apply, attach=self._attach(identity))
 
-    def start_find(self, span: Span, timeout: float) -> Callable[[float], int]:
+    def start_find(self, span: Span, timeout: float) -> Callable[[float], pb.Found]:
         """The service answers within `timeout`. The result waits for that, so many seconds."""
         find = pb.Find(span=_span(self._within_limit(span)), timeout_seconds=timeout)
-        wait = self._channel.start_call(self._channel.new_id(), find=find)
-        return lambda seconds: int(wait(seconds).num_blocks)
+        return self._channel.start_call(self._channel.new_id(), find=find)
 
     def fetch(
         self,
@@ -250,6 +265,24 @@ class Link:
         track = pb.Track(keys=span.keys, shards=map(_shard, shards), label=label)
         self._channel.request(self._channel.new_id(), on_reply, track=track)
 
+    def advise(
+        self,
+        span: Span,
+        advice: Advice | None,
+        prompt: Prompt | None = None,
+        names: Sequence[bytes] = (),
+        released: Sequence[bytes] = (),
+    ) -> None:
+        """A scheduler gives the `prompt` that its hints need. `names` are for `released` to end."""
+        advise = pb.Advise(
+            span=_span(self._within_limit(span)),
+            prompt=prompt_to_wire(prompt) if prompt else None,
+            advice=advice_to_wire(advice) if advice else None,
+            names=names,
+            released=released,
+        )
+        self._channel.send(0, advise=advise)
+
     def report_order(self, order_id: str, state: PrefetchResult) -> None:
         progress = pb.OrderProgress(
             order_id=order_id,
@@ -274,6 +307,7 @@ class Link:
             num_ranks=identity.num_ranks,
             namespaces=[{"fields": dict(each.fields)} for each in identity.namespaces],
             has_device_pool=identity.has_device_pool,
+            counts_device=True,
         )
 
     def _apply(self, settings: pb.Settings | Exception) -> None:
@@ -312,6 +346,19 @@ class Link:
             self._listener.on_end_order(body.order_id, body.release)
         elif kind == "clear_pool":
             self._listener.on_clear()
+        elif kind == "count_device":
+            self._count_device(body.keys, body.key_bytes)
+
+    def _count_device(self, joined: bytes, size: int) -> None:
+        count, now, began = 0, time.monotonic(), time.thread_time()
+        try:
+            if self._counting_paid_off < now + _COUNTING_CREDIT:
+                keys = (joined[at : at + size] for at in range(0, len(joined), size))
+                count = self._listener.count_device(keys)
+                cost = (time.thread_time() - began) / _COUNTING_SHARE
+                self._counting_paid_off = max(self._counting_paid_off, now) + cost
+        finally:
+            self._channel.send(0, device_counted=pb.DeviceCounted(num_blocks=count))
 
 
 def _span(span: Span) -> pb.Span:

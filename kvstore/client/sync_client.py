@@ -40,7 +40,7 @@ class Client(BaseClient):
         timeout: float | None = None,
         **chain: Unpack[Chain],
     ) -> LookupResult:
-        """The leading blocks that host memory or Redis holds."""
+        """The leading blocks on the device, in host memory, and in host memory or Redis."""
         fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
         request = cache_pb2.LookupRequest(**fields)
         return calls.lookup_result(self._call(self._cache.Lookup, request, request.timeout_seconds))
@@ -58,6 +58,18 @@ class Client(BaseClient):
         fields = calls.chain_fields(token_ids, **chain)
         request = calls.prefetch_request(fields, tier, timeout, priority)
         return RemoteJob(self, self._call(self._cache.Prefetch, request))
+
+    def advise(
+        self,
+        token_ids: Iterable[int] | None = None,
+        *,
+        return_in: float | str | None = None,
+        retain: float | None = None,
+        **chain: Unpack[Chain],
+    ) -> None:
+        """Say that the prompt returns in so many seconds or "never", or within `retain`."""
+        request = calls.advise_request(calls.chain_fields(token_ids, **chain), return_in, retain)
+        self._call(self._cache.Advise, request)
 
     def put(
         self,

@@ -15,7 +15,7 @@ _table_numbers = count()
 class Block(Entry):
     """A slot in use. It starts pinned and unlisted, and is freed once it is neither."""
 
-    __slots__ = ("children", "parent", "parked", "pins", "size", "slot", "table")
+    __slots__ = ("children", "parent", "parked", "pins", "size", "slot", "table", "used_at")
 
     def __init__(self, slot: int, size: int) -> None:
         super().__init__()
@@ -27,6 +27,7 @@ class Block(Entry):
         self.children = 0
         # Out of the policy's hands, until it is used or can be evicted.
         self.parked = True
+        self.used_at = 0.0
 
 
 class Table:

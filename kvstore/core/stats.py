@@ -32,6 +32,7 @@ class Stats:
     remote: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
+    advice: Counter[str] = field(default_factory=Counter)
     wasted_prefetches: int = 0
     lower_errors: int = 0
     checksum_failures: int = 0

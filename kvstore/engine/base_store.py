@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from kvstore.client.link import Link
 from kvstore.config import CacheConfig
+from kvstore.core.advice import read_advice
 from kvstore.core.errors import KVStoreError
 from kvstore.core.keys import BlockKeys, Lora, Media, RequestKeys, Span
 from kvstore.core.mode import Mode
@@ -20,6 +21,7 @@ from kvstore_workers.interrupts import uninterrupted
 
 # Half a message would garble the session. The wait for the answer can be interrupted.
 _start_find = uninterrupted(Link.start_find)
+_advise = uninterrupted(Link.advise)
 
 
 class BaseStore:
@@ -76,17 +78,37 @@ class BaseStore:
         return self.request_keys(token_ids, salt, lora, media, prompt_embeds).keys
 
     def lookup(self, keys: Sequence[bytes], timeout: float | None = None) -> LookupResult:
-        """The leading blocks that any tier holds, for every rank. It pins nothing."""
+        """The leading blocks of every rank. Each tier's count includes those above it."""
         timeout = check_timeout(timeout, self.config.service_timeout)
-        span, attachment, held = self._core.span(keys), self._core.attachment, 0
+        span, attachment = self._core.span(keys), self._core.attachment
+        on_device = in_host = below = 0
         if attachment.mode is not Mode.OFF:
-            held = self._held_on_device(span)
-            if held < len(span) and (link := attachment.link):
+            on_device = self._held_on_device(span)
+            if on_device < len(span) and (link := attachment.link):
                 with suppress(KVStoreError):
-                    held += _start_find(link, span.cut(held), 0.8 * timeout)(timeout)
+                    found = _start_find(link, span.cut(on_device), 0.8 * timeout)(timeout)
+                    in_host, below = found.host_blocks, found.num_blocks
         return LookupResult(
-            num_blocks=held, total_blocks=len(span), block_size=self.config.block_size
+            device_blocks=on_device,
+            host_blocks=on_device + in_host,
+            num_blocks=on_device + below,
+            total_blocks=len(span),
+            block_size=self.config.block_size,
         )
+
+    def advise(
+        self,
+        keys: Sequence[bytes],
+        *,
+        return_in: float | str | None = None,
+        retain: float | None = None,
+    ) -> None:
+        """Say that the chain returns in so many seconds or "never", or within `retain`."""
+        advice, span = read_advice(return_in, retain), self._core.span(keys)
+        if span.parent:
+            raise ValueError("advice needs a chain's keys from its first on, and not a later slice")
+        if link := self._core.attachment.link:
+            _advise(link, span, advice)
 
     def flush(self, timeout: float | None = None) -> FlushResult:
         """Wait until every save has reached the lowest tier, or the service looks frozen."""

@@ -1,6 +1,6 @@
 """The store that owns a device pool."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -48,7 +48,9 @@ class Store(BaseStore):
             num_blocks, core.lock, config.service_timeout, core.counts, config.device_hint_share
         )
         self._hints = DeviceHints(PoolCache(core, self._pool), core.lock, core.timers, core.counts)
-        core.attachment.listener = replace(self._hints.listener, on_clear=self._clear)
+        core.attachment.listener = replace(
+            self._hints.listener, on_clear=self._clear, count_device=self._count_in_pool
+        )
         core.running[self._hints] = self._hints.release_all
         super().__init__(spec, core)
         link = core.attachment.last_link
@@ -145,8 +147,11 @@ class Store(BaseStore):
     def _held_on_device(self, span: Span) -> int:
         if self.spec.num_ranks > 1:
             return 0  # Only the service knows what all the ranks have.
+        return self._count_in_pool(span.keys)
+
+    def _count_in_pool(self, keys: Iterable[bytes]) -> int:
         with self._core.lock:
-            return len(self._pool.table.match(span.keys))
+            return len(self._pool.table.match(keys))
 
     def _gauges(self) -> dict[str, int]:
         pool, size = self._pool, self._core.groups[0].mover.pages.block_bytes

@@ -1,5 +1,6 @@
 """The engines that are attached, by name, each with its ranks."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -13,6 +14,8 @@ from kvstore.core.session import Order
 from kvstore.core.text import suggest
 from kvstore.node.agreement import Agreement
 
+# How long a lookup waits to hear what an engine's device has.
+DEVICE_PATIENCE = 0.25
 MAX_ADAPTERS = 4096
 _MAX_ADAPTER_TEXT = 8192
 
@@ -32,6 +35,9 @@ class Progress:
 class RankControl(Protocol):
     """What the service can tell a rank's process, or a scheduler's. None of it waits."""
 
+    takes_orders: bool
+
+    def count_device(self, keys: Sequence[bytes]) -> asyncio.Future[int]: ...
     def order(self, order: Order, on_progress: Callable[[Progress], None]) -> None: ...
     def end_order(self, order_id: str, release: bool) -> None: ...
     def clear_pool(self) -> None: ...
@@ -98,7 +104,7 @@ class Target:
 class Engines:
     def __init__(self) -> None:
         self.by_name: dict[str, Engine] = {}
-        # Those that take hints for their engine's ranks, by its name. One may attach before them.
+        # Those that act for their engine's ranks, by its name. One may attach before them.
         self.schedulers: dict[str, RankControl] = {}
 
     def attach(self, name: str, num_ranks: int, has_device_pool: bool, rank: Rank) -> Engine:
@@ -145,8 +151,14 @@ class Engines:
             raise NotFoundError(f"no engine runs {model!r}{suggest(model, models.values())}")
         return [engine for engine in models if models[engine] == model]
 
+    def device_owners(self, engine: Engine) -> list[RankControl]:
+        """Its ranks if they have our pool, or else its scheduler, if it has one."""
+        if engine.has_device_pool:
+            return [rank.control for rank in engine.ranks.values()]
+        return [self.schedulers[engine.name]] if engine.name in self.schedulers else []
+
     def takes_device_hints(self, engine: Engine) -> bool:
-        return engine.has_device_pool or engine.name in self.schedulers
+        return engine.has_device_pool or any(o.takes_orders for o in self.device_owners(engine))
 
     def all_ranks(self) -> list[Rank]:
         return [rank for engine in self.by_name.values() for rank in engine.ranks.values()]

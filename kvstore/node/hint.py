@@ -105,8 +105,7 @@ class Hint:
             return Progress(reason=Reason.CANCELLED)
         if not engines.takes_device_hints(engine):
             return Progress(declined="the engine takes no hints into its own cache")
-        ranks = [rank.control for rank in engine.ranks.values()]
-        self._owners = ranks if engine.has_device_pool else [engines.schedulers[engine.name]]
+        self._owners = engines.device_owners(engine)
         self._parts = parts = [Progress() for _ in self._owners]
         loop = asyncio.get_running_loop()
         standby = loop.call_later(_HOST_FALLBACK_SECONDS, self._start_host_fetch)

@@ -2,11 +2,19 @@
 
 import secrets
 import time
+from array import array
 from collections import deque
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 
+from kvstore.core.advice import Advice
 from kvstore.core.errors import ConflictError, LimitError, NotFoundError
+from kvstore.core.keys import Span
+from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
-from kvstore.core.turns import Place, Seats
+from kvstore.core.turns import Callers, Place, Seats
+from kvstore.node.engines import Target
 from kvstore.node.fetch import Query
 from kvstore.node.hint import Hint
 from kvstore.node.node import Node
@@ -16,6 +24,8 @@ _MEMORY_SECONDS = 60.0
 _MAX_REMEMBERED = 1 << 16
 # The keys that running hints hold together: 256 prompts of 128k tokens, in 16-token blocks.
 _MAX_SEATED_KEYS = 1 << 21
+# After routers' hints at their default priority, whose requests are sure to come.
+_ADVISED = Place(1, Callers.HINTS)
 
 
 class Hints:
@@ -49,6 +59,32 @@ class Hints:
         task = node.tasks.start(hint.run(for_device))
         task.add_done_callback(lambda _: self._remember(hint))
         return hint
+
+    def advise(
+        self,
+        advice: Advice,
+        target: Target,
+        span: Span,
+        prompt: Prompt,
+        names: Collection[bytes] = (),
+    ) -> None:
+        """Rank the prompt's blocks by the advice, and start a hint shortly before it returns."""
+        node, engine_names = self._node, [engine.name for engine in target.engines]
+        # Packed, and apart from the message that they came in.
+        prompt = replace(prompt, token_ids=array("I", prompt.token_ids))
+
+        def prefetch() -> None:
+            # An engine may have restarted since, or moved to other weights.
+            engines = filter(None, map(node.engines.by_name.get, engine_names))
+            now = Target(
+                target.namespaces, [e for e in engines if e.namespaces == target.namespaces]
+            )
+            query = Query(now, span, _ADVISED, node.config.prefetch_timeout)
+            with suppress(LimitError):
+                self.start("", query, prompt if len(now.engines) == 1 else None)
+
+        if node.mode is not Mode.OFF:
+            node.returns.add(advice, target, span, prefetch, names)
 
     def named(self, name: str) -> Hint:
         if hint := self._by_name.get(name):

@@ -23,6 +23,7 @@ from kvstore.node.fetch import Fetch, Fetcher
 from kvstore.node.holds import Holds
 from kvstore.node.recorder import Recorder
 from kvstore.node.reservation import MAX_KEYS, Reservation, batch_blocks
+from kvstore.node.returns import Returns
 from kvstore.node.survey import Survey, reaches_of
 from kvstore.tiers.host.tier import HostTier
 from kvstore_workers.prefetch import Prefetcher
@@ -62,6 +63,7 @@ class Node:
         self.tasks, self.seats = prefetcher.tasks, Seats[Fetch](config.max_prefetches)
         self.fetcher = Fetcher(self.host, self.lower, prefetcher, self.writer, stats, self.seats)
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
+        self.returns = Returns(self.host, stats)
         self._reservations: WeakSet[Reservation] = WeakSet()
         self._new_namespaces = 0
         self._pauses: list[Callable[[Namespace], bool]] = []
@@ -149,6 +151,7 @@ class Node:
         for namespace in namespaces:
             table, reach = self.host.table(namespace), namespace.reach
             self.host.index.record_request(table, reach.chain(span).keys, reach.needed(hit).start)
+        self.returns.mark_returned(span.keys)
         if self._recorder and record:
             self._recorder.record(namespaces[0], span.keys)
 

@@ -45,8 +45,7 @@ class Session:
         number, namespaces = identity.rank, identity.namespaces
         name = self.engine_name = check_name(identity.engine)
         if number is None:
-            if identity.has_device_pool:
-                self._node.engines.schedulers[name] = self._control
+            self._node.engines.schedulers[name] = self._control
             return
         if not namespaces:
             raise ValueError("a rank has a namespace")
@@ -190,6 +189,7 @@ class Session:
         stats = self._node.stats
         stats.device.update({name: counts.get(name, 0) for name in TIER_COUNTS})
         stats.dropped["engine"] += counts.get("dropped_blocks", 0)
+        stats.advice["ignored"] += counts.get("ignored_advice", 0)
         stats.wasted_prefetches += counts.get("wasted_prefetches", 0)
         if self._member:
             self._member[1].gauges = {name: gauges.get(name, 0) for name in TIER_GAUGES}

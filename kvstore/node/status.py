@@ -42,6 +42,12 @@ def snapshot(node: Node) -> dict[str, Any]:
             "max_queued_bytes": writer.cap if writer else 0,
             "dropped_blocks": {cause: stats.dropped[cause] for cause in DROP_CAUSES},
         },
+        "advice": {
+            "active": len(node.returns.given),
+            "host_bytes": host.policy.advised_size,
+            "accepted": stats.advice["accepted"],
+            "ignored": stats.advice["ignored"],
+        },
         "engines": describe_engines(node),
         "pins": [describe_pin(name, pin) for name, pin in node.holds.pins.items()],
     }

@@ -5,15 +5,16 @@ from typing import Any
 
 from kvstore.core.text import check_name
 from kvstore.core.turns import Callers, Place
+from kvstore.node.devices import DeviceCount
 from kvstore.node.fetch import Query
 from kvstore.node.hints import Hints
 from kvstore.node.node import Node
 from kvstore.node.status import describe_engines, snapshot
 from kvstore.node.targets import resolve
-from kvstore.server.routes import read_chain, read_target, read_timeout
+from kvstore.server.routes import read_target, read_timeout
 from kvstore.v1 import cache_pb2 as pb
 from kvstore.v1 import types_pb2
-from kvstore.wire.convert import MODE_TO_WIRE, prompt_from_wire, state_to_wire
+from kvstore.wire.convert import MODE_TO_WIRE, advice_from_wire, prompt_from_wire, state_to_wire
 
 _TIERS = (types_pb2.TIER_UNSPECIFIED, types_pb2.TIER_HOST, types_pb2.TIER_DEVICE)
 
@@ -24,12 +25,15 @@ class CacheRoutes:
 
     async def Lookup(self, request: pb.LookupRequest, _: Any) -> pb.LookupResponse:
         deadline = time.monotonic() + read_timeout(request, self._node.config.service_timeout)
-        target, span = await read_chain(self._node, request)
+        target = await read_target(self._node, request)
+        prompt, span = await resolve(self._node, target, prompt_from_wire(request.prompt))
+        on_device = DeviceCount(self._node, target, prompt, span)
         timeout = max(deadline - time.monotonic(), 0)
         anywhere, in_host = await self._node.lookup(target.namespaces, span, timeout)
         return pb.LookupResponse(
             num_blocks=anywhere,
             host_blocks=in_host,
+            device_blocks=await on_device.result(deadline - time.monotonic()),
             total_blocks=len(span),
             block_size=target.recipe.block_size,
         )
@@ -59,6 +63,12 @@ class CacheRoutes:
     async def Release(self, request: pb.ReleaseRequest, _: Any) -> pb.ReleaseResponse:
         self._hints.release(request.id)
         return pb.ReleaseResponse()
+
+    async def Advise(self, request: pb.AdviseRequest, _: Any) -> pb.AdviseResponse:
+        advice, target = advice_from_wire(request.advice), await read_target(self._node, request)
+        prompt, span = await resolve(self._node, target, prompt_from_wire(request.prompt))
+        self._hints.advise(advice, target, span, prompt)
+        return pb.AdviseResponse()
 
     async def ListEngines(self, request: pb.ListEnginesRequest, _: Any) -> pb.ListEnginesResponse:
         return pb.ListEnginesResponse(engines=describe_engines(self._node))

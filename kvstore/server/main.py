@@ -86,7 +86,8 @@ async def _serve(
         bound, engine_sockets, files = _bind(server, addresses, config, stack)
         node = Node(config, open_lower_tier)
         stack.callback(node.close)
-        routes = CacheRoutes(node, Hints(node), engine_sockets[0].getsockname())
+        hints = Hints(node)
+        routes = CacheRoutes(node, hints, engine_sockets[0].getsockname())
         add_service(server, _CACHE, routes, access, Right.HINT)
         add_service(server, _BLOCKS, BlockRoutes(node), access, Right.DATA)
         add_service(server, _ADMIN, AdminRoutes(node), access, Right.ADMIN)
@@ -105,7 +106,9 @@ async def _serve(
             return "a worker is stuck or has crashed" if node.broken else ""
 
         for sock in engine_sockets:
-            listener = await loop.create_unix_server(lambda: SessionProtocol(node), sock=sock)
+            listener = await loop.create_unix_server(
+                lambda: SessionProtocol(node, hints), sock=sock
+            )
             stack.callback(listener.close)
         await _set_health(checks, names, True)
         await server.start()

@@ -65,6 +65,8 @@ class _NodeCollector(Collector):
             yield _family(name, text, values, "tier", counter=name in TIER_COUNTS)
         yield _family("prefetches", "Finished prefetches.", prefetches["outcomes"], "reason", True)
         yield _family("dropped_blocks", "Saves lost.", writes["dropped_blocks"], "cause", True)
+        advice = {outcome: status["advice"][outcome] for outcome in ("accepted", "ignored")}
+        yield _family("advice", "Advice on when prompts return.", advice, "outcome", True)
         modes = {mode.value: float(status["mode"] is mode) for mode in Mode}
         yield _family("mode", "1 for the present mode.", modes, "mode", counter=False)
         for name, text, count in (

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from google.protobuf.message import DecodeError
@@ -16,11 +17,13 @@ from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Identity, Order
 from kvstore.core.turns import Place
 from kvstore.core.version import __version__
-from kvstore.node.engines import Progress, Target
+from kvstore.node.engines import DEVICE_PATIENCE, Progress, Target
 from kvstore.node.fetch import Fetch, Query
+from kvstore.node.hints import Hints
 from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
 from kvstore.node.session import Session
+from kvstore.node.targets import engine_target
 from kvstore.v1 import session_pb2 as pb
 from kvstore.wire import convert, framing
 
@@ -33,8 +36,11 @@ _MAX_UNREAD_BYTES = 16 << 20
 class SessionProtocol(asyncio.Protocol):
     """We never hang up while the service runs: the engine may still be using its slots."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, node: Node, hints: Hints) -> None:
+        self._node, self._hints = node, hints
+        self.takes_orders = self._counts_device = False
+        # The CountDevice messages that have no answer yet, each with when it was sent.
+        self._questions: deque[tuple[float, asyncio.Future[int]]] = deque()
         self._session = Session(node, self)
         self._frames: framing.Frames | None = framing.Frames()
         self._orders: dict[str, Callable[[Progress], None]] = {}
@@ -70,6 +76,17 @@ class SessionProtocol(asyncio.Protocol):
             self._frames = None
 
     # What the node tells a rank.
+
+    def count_device(self, keys: Sequence[bytes]) -> asyncio.Future[int]:
+        answer, now = asyncio.get_running_loop().create_future(), time.monotonic()
+        # Only the first lookups wait for an engine that has stopped answering.
+        is_silent = self._questions and now - self._questions[0][0] > DEVICE_PATIENCE
+        if is_silent or not self._counts_device:
+            answer.set_result(0)
+        else:
+            self._questions.append((now, answer))
+            self._send(0, count_device=pb.CountDevice(keys=b"".join(keys), key_bytes=len(keys[0])))
+        return answer
 
     def order(self, order: Order, on_progress: Callable[[Progress], None]) -> None:
         if self._transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
@@ -126,6 +143,7 @@ class SessionProtocol(asyncio.Protocol):
         self._session.attach(
             Identity(attach.engine, attach.num_ranks, rank, namespaces, attach.has_device_pool)
         )
+        self.takes_orders, self._counts_device = attach.has_device_pool, attach.counts_device
         self.send_settings(self._node.mode, request_id)
 
     def _on_find(self, request_id: int, find: pb.Find) -> None:
@@ -204,6 +222,18 @@ class SessionProtocol(asyncio.Protocol):
         if on_progress := find(report.order_id, None):
             counts = report.num_blocks, report.from_device, report.from_remote
             on_progress(Progress(*counts, reason, report.declined))
+
+    def _on_device_counted(self, _: int, counted: pb.DeviceCounted) -> None:
+        self._questions.popleft()[1].set_result(counted.num_blocks)
+
+    def _on_advise(self, _: int, advise: pb.Advise) -> None:
+        self._node.returns.release(advise.released)
+        if advise.HasField("advice"):
+            span, prompt = _span(advise.span), convert.prompt_from_wire(advise.prompt)
+            self._node.check_request(len(span), span.salted)
+            advice = convert.advice_from_wire(advise.advice)
+            target = engine_target(self._node, self._session.engine_name)
+            self._hints.advise(advice, target, span, prompt, advise.names)
 
     def _on_track(self, request_id: int, track: pb.Track) -> None:
         positions = self._session.track(self._namespaces(track.shards), track.keys, track.label)

@@ -42,16 +42,18 @@ class LookupRequest(_message.Message):
     def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("num_blocks", "host_blocks", "total_blocks", "block_size")
+    __slots__ = ("num_blocks", "host_blocks", "total_blocks", "block_size", "device_blocks")
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     num_blocks: int
     host_blocks: int
     total_blocks: int
     block_size: int
-    def __init__(self, num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ...) -> None: ...
+    device_blocks: int
+    def __init__(self, num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., device_blocks: _Optional[int] = ...) -> None: ...
 
 class PrefetchRequest(_message.Message):
     __slots__ = ("target", "prompt", "tier", "timeout_seconds", "priority", "wait", "id")
@@ -113,6 +115,20 @@ class ReleaseResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class AdviseRequest(_message.Message):
+    __slots__ = ("target", "prompt", "advice")
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    target: _types_pb2.Target
+    prompt: _types_pb2.Prompt
+    advice: _types_pb2.Advice
+    def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advice: _Optional[_Union[_types_pb2.Advice, _Mapping]] = ...) -> None: ...
+
+class AdviseResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class ListEnginesRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -128,7 +144,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("version", "boot_id", "uptime_seconds", "mode", "device", "host", "remote", "redis", "prefetches", "writes", "engines", "pins", "engine_socket")
+    __slots__ = ("version", "boot_id", "uptime_seconds", "mode", "device", "host", "remote", "redis", "prefetches", "writes", "engines", "pins", "engine_socket", "advice")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +158,7 @@ class StatusResponse(_message.Message):
     ENGINES_FIELD_NUMBER: _ClassVar[int]
     PINS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
     version: str
     boot_id: str
     uptime_seconds: float
@@ -155,4 +172,5 @@ class StatusResponse(_message.Message):
     engines: _containers.RepeatedCompositeFieldContainer[_status_pb2.Engine]
     pins: _containers.RepeatedCompositeFieldContainer[_status_pb2.Pin]
     engine_socket: str
-    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., device: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., host: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., remote: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., redis: _Optional[_Union[_status_pb2.RedisStatus, _Mapping]] = ..., prefetches: _Optional[_Union[_status_pb2.PrefetchStatus, _Mapping]] = ..., writes: _Optional[_Union[_status_pb2.WriteStatus, _Mapping]] = ..., engines: _Optional[_Iterable[_Union[_status_pb2.Engine, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[_status_pb2.Pin, _Mapping]]] = ..., engine_socket: _Optional[str] = ...) -> None: ...
+    advice: _status_pb2.AdviceStatus
+    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., device: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., host: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., remote: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., redis: _Optional[_Union[_status_pb2.RedisStatus, _Mapping]] = ..., prefetches: _Optional[_Union[_status_pb2.PrefetchStatus, _Mapping]] = ..., writes: _Optional[_Union[_status_pb2.WriteStatus, _Mapping]] = ..., engines: _Optional[_Iterable[_Union[_status_pb2.Engine, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[_status_pb2.Pin, _Mapping]]] = ..., engine_socket: _Optional[str] = ..., advice: _Optional[_Union[_status_pb2.AdviceStatus, _Mapping]] = ...) -> None: ...

@@ -60,6 +60,11 @@ class CacheServiceStub(object):
                 request_serializer=kvstore_dot_v1_dot_cache__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_cache__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.Advise = channel.unary_unary(
+                '/kvstore.v1.CacheService/Advise',
+                request_serializer=kvstore_dot_v1_dot_cache__pb2.AdviseRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_cache__pb2.AdviseResponse.FromString,
+                _registered_method=True)
         self.ListEngines = channel.unary_unary(
                 '/kvstore.v1.CacheService/ListEngines',
                 request_serializer=kvstore_dot_v1_dot_cache__pb2.ListEnginesRequest.SerializeToString,
@@ -77,7 +82,7 @@ class CacheServiceServicer(object):
     """
 
     def Lookup(self, request, context):
-        """Counts the leading blocks that host memory or Redis holds. It pins nothing.
+        """Counts a prompt's leading blocks in each tier. It pins nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +113,14 @@ class CacheServiceServicer(object):
 
     def Release(self, request, context):
         """Ends a prefetch and lets go of its pins. An unknown id is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Advise(self, request, context):
+        """Says when a prompt will be asked for again. It pins nothing, and replaces
+        earlier advice on that prompt or on a prefix of it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -154,6 +167,11 @@ def add_CacheServiceServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=kvstore_dot_v1_dot_cache__pb2.ReleaseRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_cache__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Advise': grpc.unary_unary_rpc_method_handler(
+                    servicer.Advise,
+                    request_deserializer=kvstore_dot_v1_dot_cache__pb2.AdviseRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_cache__pb2.AdviseResponse.SerializeToString,
             ),
             'ListEngines': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEngines,
@@ -302,6 +320,33 @@ class CacheService(object):
             '/kvstore.v1.CacheService/Release',
             kvstore_dot_v1_dot_cache__pb2.ReleaseRequest.SerializeToString,
             kvstore_dot_v1_dot_cache__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Advise(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.CacheService/Advise',
+            kvstore_dot_v1_dot_cache__pb2.AdviseRequest.SerializeToString,
+            kvstore_dot_v1_dot_cache__pb2.AdviseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EngineMessage(_message.Message):
-    __slots__ = ("id", "attach", "find", "fetch", "stop", "drop", "reserve", "commit", "vote", "order_progress", "heartbeat", "track")
+    __slots__ = ("id", "attach", "find", "fetch", "stop", "drop", "reserve", "commit", "vote", "order_progress", "heartbeat", "track", "device_counted", "advise")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     FIND_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,8 @@ class EngineMessage(_message.Message):
     ORDER_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     TRACK_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_COUNTED_FIELD_NUMBER: _ClassVar[int]
+    ADVISE_FIELD_NUMBER: _ClassVar[int]
     id: int
     attach: Attach
     find: Find
@@ -32,10 +34,12 @@ class EngineMessage(_message.Message):
     order_progress: OrderProgress
     heartbeat: Heartbeat
     track: Track
-    def __init__(self, id: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., order_progress: _Optional[_Union[OrderProgress, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., track: _Optional[_Union[Track, _Mapping]] = ...) -> None: ...
+    device_counted: DeviceCounted
+    advise: Advise
+    def __init__(self, id: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., order_progress: _Optional[_Union[OrderProgress, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., track: _Optional[_Union[Track, _Mapping]] = ..., device_counted: _Optional[_Union[DeviceCounted, _Mapping]] = ..., advise: _Optional[_Union[Advise, _Mapping]] = ...) -> None: ...
 
 class ServiceMessage(_message.Message):
-    __slots__ = ("id", "welcome", "refusal", "settings", "found", "fetched", "reserved", "written", "agreed", "order", "end_order", "clear_pool", "rank_replaced", "tracked", "evicted")
+    __slots__ = ("id", "welcome", "refusal", "settings", "found", "fetched", "reserved", "written", "agreed", "order", "end_order", "clear_pool", "rank_replaced", "tracked", "evicted", "count_device")
     ID_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +55,7 @@ class ServiceMessage(_message.Message):
     RANK_REPLACED_FIELD_NUMBER: _ClassVar[int]
     TRACKED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
+    COUNT_DEVICE_FIELD_NUMBER: _ClassVar[int]
     id: int
     welcome: Welcome
     refusal: Refusal
@@ -66,7 +71,8 @@ class ServiceMessage(_message.Message):
     rank_replaced: RankReplaced
     tracked: Tracked
     evicted: Evicted
-    def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., fetched: _Optional[_Union[Fetched, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., end_order: _Optional[_Union[EndOrder, _Mapping]] = ..., clear_pool: _Optional[_Union[ClearPool, _Mapping]] = ..., rank_replaced: _Optional[_Union[RankReplaced, _Mapping]] = ..., tracked: _Optional[_Union[Tracked, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ...) -> None: ...
+    count_device: CountDevice
+    def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., fetched: _Optional[_Union[Fetched, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., end_order: _Optional[_Union[EndOrder, _Mapping]] = ..., clear_pool: _Optional[_Union[ClearPool, _Mapping]] = ..., rank_replaced: _Optional[_Union[RankReplaced, _Mapping]] = ..., tracked: _Optional[_Union[Tracked, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., count_device: _Optional[_Union[CountDevice, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("oldest_protocol", "protocol", "version", "boot_id", "arena_bytes")
@@ -83,7 +89,7 @@ class Welcome(_message.Message):
     def __init__(self, oldest_protocol: _Optional[int] = ..., protocol: _Optional[int] = ..., version: _Optional[str] = ..., boot_id: _Optional[str] = ..., arena_bytes: _Optional[int] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("protocol", "version", "engine", "rank", "num_ranks", "namespaces", "has_device_pool")
+    __slots__ = ("protocol", "version", "engine", "rank", "num_ranks", "namespaces", "has_device_pool", "counts_device")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +97,7 @@ class Attach(_message.Message):
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     HAS_DEVICE_POOL_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_DEVICE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     engine: str
@@ -98,7 +105,8 @@ class Attach(_message.Message):
     num_ranks: int
     namespaces: _containers.RepeatedCompositeFieldContainer[_types_pb2.Namespace]
     has_device_pool: bool
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., engine: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[_types_pb2.Namespace, _Mapping]]] = ..., has_device_pool: bool = ...) -> None: ...
+    counts_device: bool
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., engine: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[_types_pb2.Namespace, _Mapping]]] = ..., has_device_pool: bool = ..., counts_device: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("kind", "message")
@@ -291,6 +299,34 @@ class EndOrder(_message.Message):
     order_id: str
     release: bool
     def __init__(self, order_id: _Optional[str] = ..., release: bool = ...) -> None: ...
+
+class CountDevice(_message.Message):
+    __slots__ = ("keys", "key_bytes")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    KEY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    key_bytes: int
+    def __init__(self, keys: _Optional[bytes] = ..., key_bytes: _Optional[int] = ...) -> None: ...
+
+class DeviceCounted(_message.Message):
+    __slots__ = ("num_blocks",)
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    num_blocks: int
+    def __init__(self, num_blocks: _Optional[int] = ...) -> None: ...
+
+class Advise(_message.Message):
+    __slots__ = ("span", "prompt", "advice", "names", "released")
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    span: Span
+    prompt: _types_pb2.Prompt
+    advice: _types_pb2.Advice
+    names: _containers.RepeatedScalarFieldContainer[bytes]
+    released: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, span: _Optional[_Union[Span, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advice: _Optional[_Union[_types_pb2.Advice, _Mapping]] = ..., names: _Optional[_Iterable[bytes]] = ..., released: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ClearPool(_message.Message):
     __slots__ = ()

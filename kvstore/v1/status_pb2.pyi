@@ -82,6 +82,18 @@ class PrefetchStatus(_message.Message):
     wasted: int
     def __init__(self, running: _Optional[int] = ..., outcomes: _Optional[_Mapping[str, int]] = ..., wasted: _Optional[int] = ...) -> None: ...
 
+class AdviceStatus(_message.Message):
+    __slots__ = ("active", "host_bytes", "accepted", "ignored")
+    ACTIVE_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    IGNORED_FIELD_NUMBER: _ClassVar[int]
+    active: int
+    host_bytes: int
+    accepted: int
+    ignored: int
+    def __init__(self, active: _Optional[int] = ..., host_bytes: _Optional[int] = ..., accepted: _Optional[int] = ..., ignored: _Optional[int] = ...) -> None: ...
+
 class WriteStatus(_message.Message):
     __slots__ = ("queued_bytes", "max_queued_bytes", "dropped_blocks")
     class DroppedBlocksEntry(_message.Message):

@@ -115,3 +115,13 @@ class Prompt(_message.Message):
     media: _containers.RepeatedCompositeFieldContainer[Media]
     recipe: Recipe
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[bytes]] = ..., salt: _Optional[str] = ..., salted: bool = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ...) -> None: ...
+
+class Advice(_message.Message):
+    __slots__ = ("return_in_seconds", "retain_seconds", "never")
+    RETURN_IN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RETAIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NEVER_FIELD_NUMBER: _ClassVar[int]
+    return_in_seconds: float
+    retain_seconds: float
+    never: bool
+    def __init__(self, return_in_seconds: _Optional[float] = ..., retain_seconds: _Optional[float] = ..., never: bool = ...) -> None: ...

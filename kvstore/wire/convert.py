@@ -6,6 +6,7 @@ import grpc
 from google.protobuf.message import Message
 
 from kvstore.core import errors
+from kvstore.core.advice import NEVER, Advice, Outlook, read_advice
 from kvstore.core.keys import BlockKeys, Recipe, read_keys
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
@@ -97,6 +98,20 @@ def prompt_from_wire(prompt: types_pb2.Prompt) -> Prompt:
         lora=(lora.name, lora.path, lora.revision) if prompt.HasField("lora") else None,
         media=[(item.id, item.offset, item.length) for item in prompt.media],
     )
+
+
+def advice_to_wire(advice: Advice) -> types_pb2.Advice:
+    if advice.outlook is Outlook.RETURNS:
+        return types_pb2.Advice(return_in_seconds=advice.seconds)
+    if advice.outlook is Outlook.RETAINED:
+        return types_pb2.Advice(retain_seconds=advice.seconds)
+    return types_pb2.Advice(never=True)
+
+
+def advice_from_wire(advice: types_pb2.Advice) -> Advice:
+    given = {field.name: value for field, value in advice.ListFields()}
+    return_in = NEVER if advice.never else given.get("return_in_seconds")
+    return read_advice(return_in, given.get("retain_seconds"))
 
 
 def state_to_wire(name: str, state: PrefetchResult) -> cache_pb2.PrefetchState:

@@ -28,7 +28,7 @@ class Loan:
 
 
 class HintBlocks:
-    """Everything here runs on the scheduler's thread."""
+    """Everything here but `count` runs on the scheduler's thread."""
 
     def __init__(self, manager: Any, pins: Pins, share: float) -> None:
         self._manager, self._pool, self._pins = manager, manager.block_pool, pins
@@ -48,6 +48,13 @@ class HintBlocks:
             stop = tokens // shards.key_size // shards.unit * shards.unit
             if stop * shards.key_size == tokens:
                 return stop, tables
+
+    def count(self, hashes: list[bytes], shards: Shards) -> int:
+        """The same for a lookup, which cannot wait for a step. It only reads vLLM's tables."""
+        try:
+            return self.match(hashes, len(hashes), shards)[0]
+        except (RuntimeError, StopIteration):  # The scheduler has just evicted one of them.
+            return 0
 
     def renew(self, tables: Sequence[Sequence[Any]]) -> None:
         """Make cached blocks the most recently used."""

@@ -21,6 +21,7 @@ from kvstore.engine.device_hints import DeviceHints
 from kvstore.engine.pace import LEAST_WAIT, Pace
 from kvstore.engine.shards import Shards, Ticket
 from kvstore.integrations.vllm.adapters import Adapters
+from kvstore.integrations.vllm.advice import prompt_of, read_request_advice
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
 from kvstore.integrations.vllm.hint_blocks import HintBlocks
@@ -124,6 +125,7 @@ class SchedulerHalf:
         attachment.listener = listener = self._hints.listener
         listener.on_attach, listener.on_evicted = self._adapters.announce_again, self._on_evicted
         listener.on_close = self._loop.wake  # To tell routers that the host's blocks are gone.
+        listener.count_device = lambda keys: self._hint_blocks.count(list(keys), self._shards)
         self._admission = Admission(attachment, self._pace, self._settings.max_promised)
         self._use_namespaces()
         attachment.start()
@@ -233,6 +235,8 @@ class SchedulerHalf:
         tracked = self._requests.pop(request.request_id, None)
         if tracked and tracked.prefill:
             self._time_prefill(tracked)
+        if tracked and (request.kv_transfer_params or request.kv_hints):
+            self._advise(tracked)
 
     def reset(self) -> None:
         """The weights may have changed. Others still use the old blocks, so none is deleted."""
@@ -276,6 +280,27 @@ class SchedulerHalf:
         keys = max(waiting.start + ready - local, 0)
         return None if keys and self._joins_a_hint(tracked) else keys * self._size
 
+    def _advise(self, tracked: _Tracked) -> None:
+        """Pass on what a finished request says of its conversation's future."""
+        assert self._attachment
+        request, found = tracked.request, read_request_advice(tracked.request)
+        if found.problems:
+            with self._lock:
+                self._attachment.counts["ignored_advice"] += len(found.problems)
+            self._warn_once(
+                "a request's advice is ignored, and counted from now on", found.problems[0]
+            )
+        stop = min(request.num_computed_tokens, request.num_tokens - 1) // self._size
+        span = self._span(tracked, 0, stop - stop % self._shards.unit) or Span([])
+        if (link := self._attachment.link) and (found.advice or found.released):
+            # Only KV events need the tokens, and they cannot describe the last block's lookahead.
+            with_tokens = bool(self.events) and not self._vllm_config.num_hash_lookahead_tokens
+            revision = tracked.revision.result() if tracked.revision and span.keys else None
+            prompt = prompt_of(request, len(span), revision, with_tokens)
+            link.advise(
+                span, found.advice if span.keys else None, prompt, found.names, found.released
+            )
+
     def _joins_a_hint(self, tracked: _Tracked) -> bool:
         """It waits for a hint's copy of its next blocks, and then hits vLLM's own cache."""
         now = time.monotonic()
@@ -298,10 +323,10 @@ class SchedulerHalf:
         )
         return True
 
-    def _warn_once(self, message: str) -> None:
+    def _warn_once(self, message: str, example: str = "") -> None:
         if message not in self._warned:
             self._warned.add(message)
-            log.warning("%s", message)
+            log.warning("%s%s", message, example and f": {example}")
 
     def _on_evicted(self, keys: list[bytes]) -> None:
         if self.events:

@@ -1,12 +1,14 @@
 """The host tier: blocks in the arena, within its exact size."""
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from kvstore.core.arena import create_arena, map_arena
 from kvstore.core.index import Block, Index, Table
 from kvstore.core.namespace import Namespace
+from kvstore.core.policy.advised import Advised
 from kvstore.core.policy.choice import POLICIES
 from kvstore.core.stats import Stats
 from kvstore.tiers.host.extents import Extents
@@ -50,7 +52,8 @@ class HostTier:
         self._places = _Places()
         # Where the last search for a run gave up, if it did.
         self._search_from: int | None = None
-        self.index = Index(POLICIES[policy](), self._free)
+        self.policy = Advised(POLICIES[policy](), size, time.monotonic)
+        self.index = Index(self.policy, self._free)
         self.tables: dict[Namespace, Table] = {}
         self.namespaces: dict[str, Namespace] = {}
         # The bytes of all their descriptions.

@@ -1,0 +1,169 @@
+"""Ranks the chains that callers have advised on by when they return, and leaves the rest alone.
+
+Time is the common scale. An ordinary block is taken to be as far from its next use as from its
+last. So advice wins a chain no more time than a few of the tier's usual lifetimes, and only a
+fixed share of the tier is kept on a caller's word alone.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from kvstore.core.advice import Advice, Outlook
+from kvstore.core.index import Block, Table
+from kvstore.core.policy.base import Policy
+
+# Advised blocks may fill this share of the tier however busy the other blocks are.
+TRUSTED_SHARE = 0.25
+# A caller who is late is taken to need this much of the time since its advice again.
+_LATENESS = 0.5
+# Ranking looks at every advised chain, so its result is kept for this long.
+_RERANK_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class AdvisedChain:
+    """The stamp of its blocks. A block belongs to the latest advice that named it."""
+
+    advice: Advice
+    given: float
+    # The last goes first. Blocks that the index has set aside are in `parked` meanwhile.
+    queue: dict[Block, None] = field(default_factory=dict)
+    parked: set[Block] = field(default_factory=set)
+    # Blocks that it names and the tier lacks, since their saves may be under way.
+    awaited: list[tuple[Table | None, bytes]] = field(default_factory=list)
+
+    def wait(self, now: float) -> float:
+        """The seconds until its next use, as well as we can tell."""
+        outlook, seconds, elapsed = self.advice.outlook, self.advice.seconds, now - self.given
+        if outlook is Outlook.OVER:
+            return math.inf
+        if outlook is Outlook.RETAINED:
+            return seconds / 2
+        return max(seconds - elapsed, _LATENESS * elapsed)
+
+
+class Advised(Policy[Block]):
+    def __init__(self, ordinary: Policy[Block], capacity: int, clock: Callable[[], float]) -> None:
+        self._ordinary, self._trusted, self._clock = ordinary, TRUSTED_SHARE * capacity, clock
+        self._chains: dict[AdvisedChain, None] = {}
+        self._awaited: dict[tuple[Table | None, bytes], AdvisedChain] = {}
+        # The furthest is last.
+        self._ranking: list[AdvisedChain] = []
+        self._ranked_at = -math.inf
+        self.advised_size = 0
+
+    def advise(self, advice: Advice, names: Iterable[tuple[Table, bytes]]) -> AdvisedChain:
+        """Rank these blocks, given head first, by the advice until `withdraw`."""
+        chain = AdvisedChain(advice, self._clock())
+        self._chains[chain] = None
+        for table, key in names:
+            if block := table.blocks.get(key):
+                self._adopt(block, chain)
+            else:
+                chain.awaited.append((table, key))
+        self._awaited.update(dict.fromkeys(chain.awaited, chain))
+        return chain
+
+    def withdraw(self, chain: AdvisedChain) -> None:
+        del self._chains[chain]
+        for name in chain.awaited:
+            if self._awaited.get(name) is chain:
+                del self._awaited[name]
+        self._ordinary.use(self._make_ordinary([*chain.queue, *chain.parked]), None)
+
+    def request(
+        self, scope: int, keys: Sequence[bytes], held: Sequence[Block | None], passed: int = 0
+    ) -> None:
+        now, returned = self._clock(), []
+        for block in filter(None, held):
+            block.used_at = now
+        if self.advised_size:
+            returned = self._make_ordinary(list(filter(_ends_with_request, filter(None, held))))
+            held = [None if each and type(each.stamp) is AdvisedChain else each for each in held]
+        self._ordinary.num_blocks = self.num_blocks
+        self._ordinary.request(scope, keys, held, passed)
+        self._ordinary.use(returned, None)
+
+    def use(self, chain: Sequence[Block], parent: Block | None) -> None:
+        now = self._clock()
+        for block in chain:
+            block.used_at = now
+        if self._chains:
+            chain = [block for block in chain if not self._keeps(block)]
+            parent = None if parent and type(parent.stamp) is AdvisedChain else parent
+        self._ordinary.use(chain, parent)
+
+    def pop(self) -> Block | None:
+        if not self.advised_size or not (furthest := self._furthest(now := self._clock())):
+            return self._ordinary.pop()
+        wait = furthest.wait(now)
+        if wait < math.inf and (block := self._ordinary.pop()):
+            if self.advised_size <= self._trusted or now - block.used_at >= wait:
+                return block
+            self._ordinary.restore(block)
+        block, _ = furthest.queue.popitem()
+        furthest.parked.add(block)
+        return block
+
+    def restore(self, block: Block) -> None:
+        if type(block.stamp) is AdvisedChain:
+            self._enqueue(block)
+        else:
+            self._ordinary.restore(block)
+
+    def discard(self, block: Block) -> None:
+        self._let_go(block)
+
+    def _furthest(self, now: float) -> AdvisedChain | None:
+        if now - self._ranked_at > _RERANK_SECONDS:
+            ranked = (chain for chain in self._chains if chain.queue)
+            self._ranking = sorted(ranked, key=lambda chain: chain.wait(now))
+            self._ranked_at = now
+        while self._ranking and not self._ranking[-1].queue:
+            self._ranking.pop()
+        return self._ranking[-1] if self._ranking else None
+
+    def _keeps(self, block: Block) -> bool:
+        """Whether a block that is in use is ours to rank."""
+        if chain := self._awaited.pop((block.table, block.key), None):
+            self._adopt(block, chain)
+        elif type(block.stamp) is AdvisedChain and block in block.stamp.parked:
+            self._enqueue(block)
+        return type(block.stamp) is AdvisedChain
+
+    def _adopt(self, block: Block, chain: AdvisedChain) -> None:
+        self._let_go(block)
+        block.stamp = chain
+        self.advised_size += block.size
+        if block.parked:
+            chain.parked.add(block)
+        else:
+            self._enqueue(block)
+
+    def _enqueue(self, block: Block) -> None:
+        chain = block.stamp
+        if not (chain.queue or (self._ranking and self._ranking[-1] is chain)):
+            self._ranked_at = -math.inf
+        chain.parked.discard(block)
+        chain.queue[block] = None
+
+    def _make_ordinary(self, blocks: Sequence[Block]) -> list[Block]:
+        """Returns those that the ordinary policy must be given. The index restores the others."""
+        for block in blocks:
+            self._let_go(block)
+        return [block for block in blocks if not block.parked]
+
+    def _let_go(self, block: Block) -> None:
+        if type(chain := block.stamp) is not AdvisedChain:
+            self._ordinary.discard(block)
+        else:
+            block.stamp = None
+            self.advised_size -= block.size
+            chain.parked.discard(block)
+            chain.queue.pop(block, None)
+
+
+def _ends_with_request(block: Block) -> bool:
+    chain = block.stamp
+    return type(chain) is AdvisedChain and chain.advice.outlook is not Outlook.RETAINED
