@@ -124,3 +124,14 @@ vllm:
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+# vllm-router in front of the example engines, which then are a StatefulSet and publish KV events.
+router:
+  enabled: false
+  # Required if enabled: build deploy/Dockerfile.router and push it.
+  image: ""
+  # Tokens in a block. Both the router and the engines are given it.
+  blockSize: 16
+  args: []
+  resources:
+    requests: {cpu: 1, memory: 1Gi}

@@ -11,7 +11,11 @@ from support.servers import ROOT
 CHART = ROOT / "deploy/chart"
 NAMESPACE = "inference"
 # The tests map these names to what they build.
-BASE = {"image": {"repository": "kvstore"}, "vllm": {"image": "vllm-kvstore"}}
+BASE = {
+    "image": {"repository": "kvstore"},
+    "vllm": {"image": "vllm-kvstore"},
+    "router": {"image": "vllm-router"},
+}
 
 ROUTERS = [{"podSelector": {"matchLabels": {"app": "router"}}}]
 SCRAPERS = [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]
@@ -29,12 +33,14 @@ EVERYTHING = {
     "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"team": "a"}},
     "config": {"max_request_keys": 2_000_000, "hint_ttl": "1m", "require_salt": False},
 }
+KV_AWARE = {"vllm": {"enabled": True, "replicas": 2}, "router": {"enabled": True}}
 VARIANTS = {
     "default": {},
     "everything": EVERYTHING,
     "sidecar": {"mode": "sidecar", "vllm": {"enabled": True}},
     "sidecar-everything": EVERYTHING | {"mode": "sidecar"},
     "assigned-ids": {"mode": "sidecar", "runAsUser": None, "runAsGroup": None, **ROUTED, **VALKEY},
+    "router": EVERYTHING | KV_AWARE,
     "closed": {"networkPolicy": {"enabled": True}},
     "sentinel": {
         "redis": {
@@ -93,7 +99,7 @@ def render(values, release="kvstore", chart=CHART):
 
 
 def pod_templates(objects):
-    kinds = ("DaemonSet", "Deployment")
+    kinds = ("DaemonSet", "Deployment", "StatefulSet")
     return {name: it["spec"]["template"] for (kind, name), it in objects.items() if kind in kinds}
 
 

@@ -38,6 +38,7 @@ def images(workshop):
     return {
         "kvstore": replay.build(ROOT / "deploy/Dockerfile", workshop / "service"),
         "vllm-kvstore": replay.build(ROOT / "deploy/Dockerfile.vllm", workshop / "vllm"),
+        "vllm-router": replay.build(ROOT / "deploy/Dockerfile.router", workshop / "router"),
         "valkey/valkey": replay.Image(workshop, {"PATH": f"{workshop}/bin:{replay.SYSTEM_PATH}"}),
     }
 

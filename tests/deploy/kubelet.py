@@ -119,6 +119,7 @@ class Node:
 class Pod:
     def __init__(self, node, template, workload):
         self.node, self.spec, self.containers = node, template["spec"], containers(template)
+        self.spec.setdefault("volumes", [])
         self.name = f"{workload}-{len(node.pods)}"
         self.folder = node.folder / self.name
         self.folder.mkdir()
@@ -178,7 +179,8 @@ class Pod:
 
     def _prepare(self, container, command, args):
         image = self.node.images[container["image"].partition(":")[0]]
-        mounts = {it["mountPath"]: self.volumes[it["name"]] for it in container["volumeMounts"]}
+        mounted = container.get("volumeMounts", [])
+        mounts = {it["mountPath"]: self.volumes[it["name"]] for it in mounted}
 
         def localize(text):
             return image.localize(replace_all(text, mounts | self.node.network))

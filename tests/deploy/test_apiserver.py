@@ -76,11 +76,11 @@ def test_a_variant_installs_and_its_pods_are_admitted(cluster, variant):
     for template in pod_templates(objects).values():
         assert not admit(cluster, template, NAMESPACE)
         spec = template["spec"]
-        if any("hostPath" in volume for volume in spec["volumes"]):
+        if any("hostPath" in volume for volume in spec.get("volumes", [])):
             assert VARIANTS[variant].get("mode") != "sidecar"
             assert "hostPath" in admit(cluster, template, "restricted")
             # Without what a DaemonSet needs of the host, it must pass.
-            for volume in spec["volumes"]:
+            for volume in spec.get("volumes", []):
                 volume |= {"emptyDir": {}} if volume.pop("hostPath", None) else {}
             spec["initContainers"] = [
                 it for it in spec.get("initContainers", []) if it["name"] != "prepare"

@@ -11,6 +11,7 @@ import kvstore
 from deploy.chart import (
     BASE,
     CHART,
+    KV_AWARE,
     ROUTERS,
     SCRAPERS,
     VARIANTS,
@@ -68,6 +69,8 @@ def test_a_variant_lints_and_its_settings_are_valid_and_name_mounted_files(varia
         ({"redis": {"url": "redis://cache", "tls": {"secret": "a"}}}, "starts with rediss"),
         ({"valkey": {"enabled": True}}, "needs redis.password.secret"),
         ({"config": {"host_memory": "1Gi"}}, "sets config.host_memory itself"),
+        ({"router": {"enabled": True}}, "needs vllm.enabled"),
+        (KV_AWARE | {"fullnameOverride": "x" * 48}, "at most 47 characters"),
         ({"mode": "sidecar", "networkPolicy": {"enabled": True}}, "shut routers out"),
     ],
 )

@@ -9,6 +9,12 @@
     (not $v.image.repository)
   "vllm.image is required: build deploy/Dockerfile.vllm and push it to your registry"
     (and $v.vllm.enabled (not $v.vllm.image))
+  "router.image is required: build deploy/Dockerfile.router and push it to your registry"
+    (and $v.router.enabled (not $v.router.image))
+  "router.enabled needs vllm.enabled, and one of vllm.replicas or more"
+    (and $v.router.enabled (not (and $v.vllm.enabled $v.vllm.replicas)))
+  "router.enabled needs a name of at most 47 characters, for its StatefulSet: set fullnameOverride"
+    (and $v.router.enabled (gt (len (include "kvstore.name" .)) 47))
   "memoryHeadroom must be 256Mi or more"
     (and $v.memoryHeadroom (lt (include "kvstore.mebibytes" $v.memoryHeadroom | int64) 256))
   "a DaemonSet needs runAsGroup, which is the socket's group"

@@ -1,14 +1,21 @@
 {{- if .Values.vllm.enabled }}
 {{- $vllm := .Values.vllm }}
+{{- $routed := .Values.router.enabled }}
 apiVersion: apps/v1
-kind: Deployment
+# vllm-router takes KV events only from engines that it is given by name.
+kind: {{ $routed | ternary "StatefulSet" "Deployment" }}
 metadata:
   {{- include "kvstore.metadata" (list . "-vllm") | nindent 2 }}
 spec:
   replicas: {{ int $vllm.replicas }}
+  {{- if $routed }}
+  serviceName: {{ include "kvstore.name" . }}-engines
+  podManagementPolicy: Parallel
+  {{- else }}
   # A surge would need a spare GPU.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  {{- end }}
   selector:
     matchLabels:
       kvstore-vllm: {{ include "kvstore.name" . }}
@@ -47,6 +54,12 @@ spec:
               "kv_connector_module_path": "kvstore.integrations.vllm",
               "kv_role": "kv_both",
               "kv_connector_extra_config": {"service": "{{ include "kvstore.socket" . }}", "name": "$(POD_NAME)"}}
+            {{- if $routed }}
+            - --block-size={{ int .Values.router.blockSize }}
+            - --enable-scale-out
+            - --kv-events-config
+            - '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"}'
+            {{- end }}
             {{- range $vllm.args }}
             - {{ kindIs "string" . | ternary . (toJson .) | quote }}
             {{- end }}
@@ -60,6 +73,10 @@ spec:
           workingDir: /home/vllm
           ports:
             - {name: http, containerPort: 8000}
+            {{- if $routed }}
+            - {name: kv-events, containerPort: 5557}
+            - {name: kv-replay, containerPort: 5558}
+            {{- end }}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
