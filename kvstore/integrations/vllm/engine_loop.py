@@ -6,6 +6,7 @@ keeps hints in the host tier.
 
 import functools
 import inspect
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -45,9 +46,9 @@ class EngineLoop:
             self._queue.put_nowait((_WAKEUP, None))
 
     def publish_address(self, engine: str, service: str) -> None:
-        """Let vLLM's API server, which is another process, ask where our service is."""
+        """Let vLLM's API server, which may be on another machine, ask where our service is."""
         if self._core:
-            self._core.kvstore_address = lambda: (engine, service)
+            self._core.kvstore_address = lambda: (engine, service, socket.gethostname())
 
     def watch_adapters(self, on_loaded: Callable[[Any], object]) -> None:
         """vLLM shows a connector an adapter only with a request, which a hint comes before."""
