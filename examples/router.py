@@ -11,6 +11,7 @@ import json
 import os
 import random
 import sys
+from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict
 from http.client import HTTPException
@@ -71,13 +72,14 @@ class Server:
             asyncio.to_thread(self._call, "/metrics"),
         )
         found = json.loads(reply)
-        load = sum(
-            sample.value
-            for family in text_string_to_metric_families(metrics)
-            if family.name in ("vllm:num_requests_running", "vllm:num_requests_waiting")
-            for sample in family.samples
-        )
-        return [found | {"name": f"{self.url}, rank {found['data_parallel_rank']}", "load": load}]
+        loads: Counter[int] = Counter()
+        for family in text_string_to_metric_families(metrics):
+            if family.name in ("vllm:num_requests_running", "vllm:num_requests_waiting"):
+                loads.update({int(s.labels["engine"]): int(s.value) for s in family.samples})
+        # A server numbers its own ranks from 0, but labels metrics with the whole deployment's.
+        rank = found["data_parallel_rank"]
+        load = loads[min(loads, default=0) + rank]
+        return [found | {"name": f"{self.url}, rank {rank}", "load": load}]
 
     async def prefetch(self, request: Json, found: Json) -> Json:
         path = f"/v1/kvstore/prefetch?wait=true&timeout={PREFETCH_TIMEOUT}"
