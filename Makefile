@@ -5,6 +5,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
+.PHONY: bench-agents
 
 demo: .venv/ready
 	-@scripts/install-tool redis-server
@@ -65,6 +66,11 @@ bench-vllm: redis
 	scripts/vllm-python 0.33.0 benchmarks/hashing.py
 	PYTHONPATH=tests VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/vllm_serving.py
 	PYTHONPATH=tests VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/vllm_hints.py
+
+# The first line builds vLLM once, where two engines would both try to.
+bench-agents: .venv/ready redis
+	@scripts/vllm-python 0.33.0 -c ''
+	PYTHONPATH=tests $(BIN)/python benchmarks/agents.py $(ARGS)
 
 proto:
 	scripts/generate-stubs
