@@ -44,7 +44,7 @@ def test_among_services_on_one_redis_the_nearest_tier_wins(open_store, start_ser
 
 def test_a_busy_node_loses_its_lead(open_store, start_service, start_redis):
     slow_redis = start_redis()
-    busy, idle = start_service(redis_url=slow_redis.url), start_service()
+    busy, idle = start_service(redis_url=slow_redis.url, redis_timeout=60), start_service()
     for service, name, num_blocks in ((busy, "busy", 8), (idle, "idle", 4)):
         store = open_store(service, name=name)
         save(store, store.keys(tokens(num_blocks)))

@@ -78,9 +78,9 @@ def counts(engine, body):
     return found["device_blocks"], found["host_blocks"], found["num_blocks"]
 
 
-def route(node, body, scratch, *urls):
-    (scratch / "chat.json").write_text(json.dumps(body))
-    command = [sys.executable, ROUTER, node.model, scratch / "chat.json", node.url, *urls]
+def route(engine, body, folder):
+    (folder / "chat.json").write_text(json.dumps(body))
+    command = [sys.executable, ROUTER, engine.model, folder / "chat.json", engine.url]
     return subprocess.check_output(command, text=True)
 
 
@@ -97,6 +97,7 @@ def node(tmp_path_factory):
     with ExitStack() as stack:
         redis = stack.enter_context(RedisServer(directory))
         settings = {"host_memory": "64MiB", "hint_token_file": directory / "token"}
+        settings["redis_timeout"] = 60
         service = stack.enter_context(Service(directory, redis_url=redis.url, **settings))
         transfer = transfer_config(service=service.address, name="blip", prefetch_timeout=20)
         options = {"model": model, "dtype": "bfloat16", "kv_bytes": 1 << 24, "env": PLUGIN}
@@ -245,12 +246,14 @@ class TestOneEngine:
         assert wait_until(found) == blocks
 
 
-def test_data_parallel_ranks_and_the_example_router(start_service, scratch, cleanup, monkeypatch):
+def test_data_parallel_ranks_and_the_example_router(start_service, tmp_path, cleanup, monkeypatch):
     service = start_service(host_memory="64MiB", require_salt=True)
     transfer = transfer_config(service=service.address, name="dp", prefetch_timeout=20)
-    options = {"model": write_tiny_llama(scratch / "model"), "kv_bytes": 1 << 24, "env": PLUGIN}
+    # On a CPU, each rank wants a NUMA node of its own unless this variable exists.
+    env = PLUGIN | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    options = {"model": write_tiny_llama(tmp_path / "model"), "kv_bytes": 1 << 24, "env": env}
     flags = ("--data-parallel-size", 2, "--api-server-count", 1, "--api-key", API_KEY)
-    engine = cleanup.enter_context(VllmServer(scratch, transfer, *flags, **options))
+    engine = cleanup.enter_context(VllmServer(tmp_path, transfer, *flags, **options))
     monkeypatch.setenv("VLLM_API_KEY", API_KEY)
     assert "salt" in post(engine, LOOKUP, chat("unsalted"), status=403)["error"]["message"]
 
@@ -261,7 +264,7 @@ def test_data_parallel_ranks_and_the_example_router(start_service, scratch, clea
         wait_until(lambda body=body, blocks=blocks: counts(engine, body) == (blocks,) * 3)
         found = post(engine, LOOKUP, body)
         assert (found["engine"], found["data_parallel_rank"]) == (f"dp_dp{rank}", rank)
-        assert route(engine, body, scratch) == (
+        assert route(engine, body, tmp_path) == (
             f"send it to {engine.url}, rank {rank}: {blocks * PAGE} tokens are in its device tier\n"
         )
         assert post(engine, LOOKUP, body, there)["device_blocks"] == 0
