@@ -132,8 +132,9 @@ class Engine:
         assert self.scheduler.reset_prefix_cache()
         self.model.poison()
 
-    def add(self, prompt, new_tokens=1, **options):
-        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True)
+    def add(self, prompt, new_tokens=1, kv_transfer_params=None, **options):
+        extra = {"kv_transfer_params": kv_transfer_params}
+        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, extra_args=extra)
         name = f"r{next(self._names)}"
         request = Request(name, list(prompt), sampling, None, block_hasher=self._hasher, **options)
         self.model.tokens[name], self.computed[name] = list(prompt), 0

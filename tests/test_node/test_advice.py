@@ -106,5 +106,5 @@ def test_a_bad_value_is_refused_in_python(name, value):
 def test_a_bad_value_is_refused_in_grpc(service, store, advice):
     prompt, target = {"token_ids": tokens(2)}, {"engine": store.name}
     request = cache_pb2.AdviseRequest(target=target, prompt=prompt, advice=advice)
-    with pytest.raises(ValueError, match="return_in|retain"):
+    with pytest.raises(ValueError, match=r"return_in|retain"):
         service.admin._call(service.admin._cache.Advise, request)

@@ -40,7 +40,7 @@ def read_request_advice(request: Any) -> RequestAdvice:
         found.advice = max(retains.values(), key=lambda advice: advice.seconds)
         found.names = list(retains)
     params = request.kv_transfer_params
-    if isinstance(params, dict) and (ours := params.get("kvstore")) is not None:
+    if params and (ours := params.get("kvstore")) is not None:
         try:
             if not (isinstance(ours, dict) and ours.keys() <= {"return_in", "retain"}):
                 raise ValueError('it must look like {"return_in": SECONDS}')

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from vllm.distributed import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
@@ -46,8 +47,11 @@ class KVStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._worker.end_step(saving=False)
         self._worker.store.finish_copies()
 
-    def get_handshake_metadata(self) -> Handshake:
-        return self._worker.handshake()
+    def get_handshake_metadata(self) -> Handshake | None:
+        """Before 0.35, a MultiConnector hands the first child's to all, so ours must stay out."""
+        is_child = kv_transfer.has_kv_transfer_group()
+        is_child = is_child and kv_transfer.get_kv_transfer_group() is not self
+        return None if is_child else self._worker.handshake()
 
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
         self._worker.begin_step(kv_connector_metadata)
@@ -74,8 +78,11 @@ class KVStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
-        self._scheduler.attach(list(metadata.values()))
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
+        if ours := [each for each in metadata.values() if isinstance(each, Handshake)]:
+            self._scheduler.attach(ours)
+        else:
+            self._scheduler.attach_beside_others(_child_handshake)
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
@@ -112,6 +119,9 @@ class KVStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler.finish(request)
         return False, None
 
+    # A MultiConnector calls this one if any of its children knows only one group of layers.
+    request_finished = request_finished_all_groups
+
     def take_events(self) -> Iterable[Any]:
         return self._scheduler.events.take() if self._scheduler.events else ()
 
@@ -126,3 +136,11 @@ class KVStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def reset_cache(self) -> bool:
         self._scheduler.reset()
         return True
+
+
+def _child_handshake(_worker: Any) -> Handshake:
+    """vLLM runs this in each worker, whose connector has ours among its descendants."""
+    waiting = [kv_transfer.get_kv_transfer_group()]
+    while not isinstance(connector := waiting.pop(), KVStoreConnector):
+        waiting += getattr(connector, "sub_connectors", ())
+    return connector._worker.handshake()

@@ -5,6 +5,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -87,7 +88,7 @@ class SchedulerHalf:
         self._loads: dict[str, Ticket] = {}
         # A request that vLLM has been answered about in this step, and has not admitted.
         self._turned_away: Any = None
-        self._short_of_blocks = False
+        self._short_of_blocks = self._has_siblings = False
         self.events: Events | None = None
 
     def bind(self, manager: Any) -> None:
@@ -129,6 +130,12 @@ class SchedulerHalf:
         self._admission = Admission(attachment, self._pace, self._settings.max_promised)
         self._use_namespaces()
         attachment.start()
+
+    def attach_beside_others(self, handshake: Callable[[Any], Handshake]) -> None:
+        """Under a MultiConnector. `handshake` is run in each worker."""
+        self._has_siblings = True
+        if not self._attachment:
+            self.attach(self._loop._core.collective_rpc(handshake))
 
     def arrive(self, request: Any) -> None:
         tracked = self._track(request)
@@ -337,6 +344,8 @@ class SchedulerHalf:
         self._hint_blocks.forget()
         self._adapters.forget_cached()
         self._cache.reset()
+        if self.events:  # vLLM has told routers to forget all of this engine's blocks.
+            self.events.reset()
 
     def _announce_adapter(self, adapter: tuple[str, str, str]) -> None:
         with self._lock:
@@ -364,6 +373,10 @@ class SchedulerHalf:
 
     def _can_load(self, tracked: _Tracked) -> bool:
         skips = any(getattr(tracked.request, name, False) for name in _SKIPS)
+        # Only one connector may load a request, and our shorter hit would cost the whole prefill.
+        params = tracked.request.kv_transfer_params
+        if self._has_siblings and params and params.get("do_remote_prefill"):
+            return False
         return self._loads_on and not (skips or tracked.load_failed)
 
     def _awaits_adapter(self, tracked: _Tracked) -> bool:

@@ -1,8 +1,10 @@
 """Engines made of vLLM's real scheduler and a stand-in model."""
 
 import pytest
+from vllm.config import KVEventsConfig
 
 from support.vllm_layers import SHAPES
+from support.vllm_loop import Loop
 from support.vllm_scheduler import Engine, make_config
 from support.vllm_server import transfer_config
 
@@ -38,3 +40,30 @@ def shaped(patient):
         return patient(service, options=options, layers=SHAPES[shape]["layers"], **settings)
 
     return shaped
+
+
+@pytest.fixture
+def looping(cleanup):
+    def looping(make_engine):
+        loop = Loop(make_engine)
+        cleanup.callback(loop.close)
+        return loop, loop.engine
+
+    return looping
+
+
+@pytest.fixture
+def with_events(model, cleanup):
+    def with_events(service):
+        transfer = transfer_config(service=service.address, prefetch_timeout=10)
+        vllm_config = make_config(model, transfer)
+        vllm_config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+        engine = Engine(vllm_config)
+        cleanup.callback(engine.close)
+        engine.events = []
+        engine.scheduler.kv_event_publisher.publish = lambda batch: engine.events.extend(
+            batch.events
+        )
+        return engine
+
+    return with_events

@@ -5,7 +5,7 @@ import threading
 import time
 
 import pytest
-from vllm.config import KVEventsConfig, SpeculativeConfig
+from vllm.config import SpeculativeConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
@@ -15,9 +15,7 @@ from kvstore.integrations.vllm import prefix_cache, scheduler
 from kvstore_kernels.mover import Mover
 from support.servers import wait_until
 from support.vllm_layers import HAS_MANAGERS, PAGE, SHAPES, attention, mamba
-from support.vllm_loop import Loop
-from support.vllm_scheduler import BLOCK_BYTES, Engine, make_config, prompt
-from support.vllm_server import transfer_config
+from support.vllm_scheduler import BLOCK_BYTES, prompt
 
 
 def own_hit(engine, tokens, **options):
@@ -46,16 +44,6 @@ def stepped_by_hand(monkeypatch):
 
 
 @pytest.fixture
-def looping(cleanup):
-    def looping(make_engine):
-        loop = Loop(make_engine)
-        cleanup.callback(loop.close)
-        return loop, loop.engine
-
-    return looping
-
-
-@pytest.fixture
 def held_loads(monkeypatch):
     """Copies to the device set `began`, and then wait for `go`."""
     began, go, copy = threading.Event(), threading.Event(), Mover.copy
@@ -69,23 +57,6 @@ def held_loads(monkeypatch):
     monkeypatch.setattr(Mover, "copy", held)
     yield began, go
     go.set()
-
-
-@pytest.fixture
-def with_events(model, cleanup):
-    def with_events(service):
-        transfer = transfer_config(service=service.address, prefetch_timeout=10)
-        vllm_config = make_config(model, transfer)
-        vllm_config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-        engine = Engine(vllm_config)
-        cleanup.callback(engine.close)
-        engine.events = []
-        engine.scheduler.kv_event_publisher.publish = lambda batch: engine.events.extend(
-            batch.events
-        )
-        return engine
-
-    return with_events
 
 
 def events_of(engine, kind, medium):
