@@ -140,7 +140,7 @@ def _token_ids(text: str, option: str) -> Any:
     reply = _json_object(text, option)
     if not is_token_ids(reply.get("tokens")):
         advice = ": give a request as --request" if reply.keys() & {"messages", "prompt"} else ""
-        raise ValueError(f"{option} has no `tokens` with ids, as /tokenize's reply does{advice}")
+        raise ValueError(f"{option} has no integers in `tokens`, unlike /tokenize's reply{advice}")
     return reply["tokens"]
 
 

@@ -78,7 +78,7 @@ def test_a_bad_request_or_reply_is_named(store, service):
         (("--request", CHAT, *engine), "cannot reach an engine"),
         (("--request", CHAT, "--engine-url", "http://me:secret@127.0.0.1"), "***@127.0.0.1"),
         (("--tokens", CHAT), "give a request as --request"),
-        (("--tokens", '{"tokens": ["Hi"]}'), "no `tokens` with ids"),
+        (("--tokens", '{"tokens": ["Hi"]}'), "no integers in `tokens`"),
         (("--tokens", '{"tokens": [-1]}'), "token id"),
     ):
         assert_fails(service.cli("lookup", *arguments), message)
