@@ -27,6 +27,7 @@ def read_plan():
     add("--only", nargs="+", choices=NAMES, metavar="FAULT", help=", ".join(NAMES))
     add("--short", action="store_true", help="each fault once and briefly, as in `make test`")
     add("--no-checksum", dest="checksum", action="store_false", help="the run must then fail")
+    add("--service-nice", type=int, help="run the services under `nice`: below 0 needs root")
     add("--json", action="store_true", default=False)
     given = vars(parser.parse_args())
     as_json = given.pop("json")

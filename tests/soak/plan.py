@@ -33,6 +33,8 @@ class Plan:
     # Each fault once, on one topology, and not for long.
     short: bool = False
     checksum: bool = True
+    # Shows how much of a late call is the service's wait for a core.
+    service_nice: int = 0
 
     @property
     def redis_timeout(self):

@@ -10,12 +10,14 @@ from support.servers import KVSTORE, Service, wait_until
 
 class WatchedService(Service):
     def __init__(self, journal, name, plan, directory, **settings):
-        self.name, self._journal, self._checksum = name, journal, plan.checksum
+        self.name, self._journal, self._plan = name, journal, plan
         super().__init__(directory, **settings)
 
     def start(self):
-        if not self._checksum and self.command[: len(KVSTORE)] == KVSTORE:
-            self.command[: len(KVSTORE)] = [sys.executable, "-m", "soak.unchecked_service"]
+        if self.command[: len(KVSTORE)] == KVSTORE:
+            unchecked = [sys.executable, "-m", "soak.unchecked_service"]
+            nice = ["nice", f"-n{self._plan.service_nice}"] if self._plan.service_nice else []
+            self.command[: len(KVSTORE)] = [*nice, *(KVSTORE if self._plan.checksum else unchecked)]
         super().start()
 
     def status(self):
