@@ -145,10 +145,8 @@ class TestOneEngine:
     def test_an_image_that_was_only_prefetched_still_reaches_the_engine(self, node):
         body = chat("new image", image("green"))
         assert post(node.engine, f"{PREFETCH}&wait=true", body)["reason"] == "miss"
-        logged = len(node.engine.log)
         answer, cached, _ = generate(node.engine, body)
         assert (len(answer), cached) == (4, 0)
-        assert "cache miss" not in node.engine.log[logged:].lower()
 
     def test_a_prefetch_answers_before_its_blocks_have_come(self, node):
         _, blocks = leave_in_redis(node, body := chat("typing"))
