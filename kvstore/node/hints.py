@@ -1,5 +1,6 @@
 """Routers' hints by name, and the limit on how many may run."""
 
+import pickle
 import secrets
 import time
 from array import array
@@ -8,7 +9,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from kvstore.core.advice import Advice
+from kvstore.core.advice import Advice, Outlook
 from kvstore.core.errors import ConflictError, LimitError, NotFoundError
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
@@ -70,8 +71,10 @@ class Hints:
     ) -> None:
         """Rank the prompt's blocks by the advice, and start a hint shortly before it returns."""
         node, engine_names = self._node, [engine.name for engine in target.engines]
-        # Packed, and apart from the message that they came in.
-        prompt = replace(prompt, token_ids=array("I", prompt.token_ids))
+        # It may be kept for an hour, so it is packed, and apart from the message that it came in.
+        packed = b""
+        if advice.outlook is Outlook.RETURNS:
+            packed = pickle.dumps(replace(prompt, token_ids=array("I", prompt.token_ids)))
 
         def prefetch() -> None:
             # An engine may have restarted since, or moved to other weights.
@@ -81,10 +84,10 @@ class Hints:
             )
             query = Query(now, span, _ADVISED, node.config.prefetch_timeout)
             with suppress(LimitError):
-                self.start("", query, prompt if len(now.engines) == 1 else None)
+                self.start("", query, pickle.loads(packed) if len(now.engines) == 1 else None)
 
         if node.mode is not Mode.OFF:
-            node.returns.add(advice, target, span, prefetch, names)
+            node.returns.add(advice, target.namespaces, span, prefetch, len(packed), names)
 
     def named(self, name: str) -> Hint:
         if hint := self._by_name.get(name):

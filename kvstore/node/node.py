@@ -151,7 +151,7 @@ class Node:
         for namespace in namespaces:
             table, reach = self.host.table(namespace), namespace.reach
             self.host.index.record_request(table, reach.chain(span).keys, reach.needed(hit).start)
-        self.returns.mark_returned(span.keys)
+        self.returns.mark_returned(namespaces, span)
         if self._recorder and record:
             self._recorder.record(namespaces[0], span.keys)
 

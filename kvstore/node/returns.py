@@ -2,89 +2,119 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
 from kvstore.core.advice import MAX_SECONDS, Advice, Outlook
 from kvstore.core.index import Table
-from kvstore.core.kept_hints import KeptHints
 from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
+from kvstore.core.policy.advised import AdvisedChain
 from kvstore.core.stats import Stats
-from kvstore.node.engines import Target
 from kvstore.tiers.host.tier import HostTier
 
-# The oldest advice ends when there are more chains than this, or more keys in them.
-MAX_CHAINS, MAX_KEYS = 4096, 1 << 19
+# Some advice ends early when there are more chains than this, or more bytes in them.
+MAX_CHAINS, _MAX_BYTES = 4096, 128 << 20
+_BYTES_A_BLOCK = 256
+# Ranking takes the event loop's time, so one piece of advice gets no more blocks than this.
+_MAX_RANKED = 1 << 16
+_MAX_NAMES = 64
 # Advice lapses once its caller is late by as long as it said, and by this much more.
 _GRACE_SECONDS = 10.0
 # Callers guess, so the prefetch starts early by this share of their time, within these bounds.
 _LEAD_SHARE, _LEAST_LEAD, _MOST_LEAD = 0.5, 0.5, 10.0
 
 
-@dataclass
+@dataclass(eq=False)
 class _Given:
-    num_keys: int
+    # With several ranks or groups, the first stands for all.
+    namespace: Namespace
+    last_key: bytes
+    chain: AdvisedChain
+    size: int
     # It ends once an engine's callers have released all of these.
     names: set[bytes]
+    timers: list[asyncio.TimerHandle] = field(default_factory=list)
 
 
 class Returns:
     def __init__(self, host: HostTier, stats: Stats) -> None:
         self._host, self._stats = host, stats
         self._after = asyncio.get_running_loop().call_later
-        self._kept = KeptHints(self._after, on_wasted=lambda: None)
-        self.given: dict[str, _Given] = {}
-        self._numbers = itertools.count()
-        self._num_keys = 0
+        # Oldest first. Those that are over are in both, and are the first to be forgotten.
+        self.given: dict[_Given, None] = {}
+        self._over: dict[_Given, None] = {}
+        self._by_last_key: dict[Namespace, dict[bytes, _Given]] = {}
+        self._size = 0
 
     def add(
         self,
         advice: Advice,
-        target: Target,
+        namespaces: Sequence[Namespace],
         span: Span,
         prefetch: Callable[[], None],
+        prefetch_bytes: int,
         names: Collection[bytes] = (),
     ) -> None:
+        """`prefetch_bytes` is the memory that `prefetch` keeps alive."""
         self._stats.advice["accepted"] += 1
-        self.mark_returned(span.keys)
         if not span.keys:
             return
-        chain = self._host.policy.advise(advice, self._blocks(advice, target, span))
-        timers = [self._after(delay, prefetch) for delay in _prefetch_delays(advice)]
-        number = str(next(self._numbers))
+        namespace, last_key = namespaces[0], span.keys[-1]
+        self.mark_returned(namespaces, span)
+        if earlier := self._by_last_key.get(namespace, {}).get(last_key):
+            names = [*names, *earlier.names][:_MAX_NAMES] if names else ()
+            self._end(earlier)
+        blocks = self._blocks(namespaces, span)
+        size = _BYTES_A_BLOCK * max(len(blocks), len(span)) + prefetch_bytes
+        chain = self._host.policy.advise(advice, blocks)
+        given = _Given(namespace, last_key, chain, size, set(names))
+        given.timers += [self._after(delay, prefetch) for delay in _prefetch_delays(advice)]
+        given.timers.append(self._after(_lifetime(advice), self._end, given))
+        self._by_last_key.setdefault(namespace, {})[last_key] = given
+        self.given[given] = None
+        self._size += size
+        while len(self.given) > MAX_CHAINS or (self._size > _MAX_BYTES and len(self.given) > 1):
+            self._end(next(iter(self._over or self.given)))
+        if advice.outlook is Outlook.OVER:
+            self._over[given] = None
 
-        def end() -> None:
-            self._num_keys -= self.given.pop(number).num_keys
-            self._host.policy.withdraw(chain)
-            for timer in timers:
-                timer.cancel()
-
-        given = self.given[number] = _Given(len(span) * len(target.namespaces), set(names))
-        self._num_keys += given.num_keys
-        # Retention outlasts the requests that use it.
-        last_keys = () if advice.outlook is Outlook.RETAINED else span.keys[-2:]
-        self._kept.keep(number, last_keys, _lifetime(advice), end)
-        while len(self.given) > MAX_CHAINS or (self._num_keys > MAX_KEYS and len(self.given) > 1):
-            self._kept.drop(next(iter(self.given)))
-
-    def mark_returned(self, keys: list[bytes]) -> None:
-        self._kept.mark_used(keys)
+    def mark_returned(self, namespaces: Sequence[Namespace], span: Span) -> None:
+        """A request has come. Its span may start after the advice's end, at its device hit's."""
+        for ending in filter(None, map(self._by_last_key.get, namespaces)):
+            for given in list(filter(None, map(ending.get, {span.parent or b"", *span.keys}))):
+                if given.chain.advice.outlook is not Outlook.RETAINED:
+                    self._end(given)
 
     def release(self, names: Collection[bytes]) -> None:
-        for number, given in list(self.given.items()) if names else ():
-            if given.names:
-                given.names.difference_update(names)
-                if not given.names:
-                    self._kept.drop(number)
+        for given in [each for each in self.given if each.names] if names else ():
+            given.names.difference_update(names)
+            if not given.names:
+                self._end(given)
 
-    def _blocks(self, advice: Advice, target: Target, span: Span) -> Iterator[tuple[Table, bytes]]:
-        """The ranks' blocks in turn, so that all lose their tails together."""
+    def _end(self, given: _Given) -> None:
+        ending = self._by_last_key[given.namespace]
+        del ending[given.last_key], self.given[given]
+        if not ending:
+            del self._by_last_key[given.namespace]
+        self._over.pop(given, None)
+        self._size -= given.size
+        self._host.policy.withdraw(given.chain)
+        while given.timers:
+            given.timers.pop().cancel()
+
+    def _blocks(self, namespaces: Sequence[Namespace], span: Span) -> list[tuple[Table, bytes]]:
+        """The ranks' blocks in turn, so that all lose their tails together.
+
+        Of a window, only the end: other prompts may need what lies before it.
+        """
         chains = []
-        for namespace in target.namespaces:
-            reach, keys = namespace.reach, namespace.reach.chain(span).keys
-            first = 0 if advice.outlook is Outlook.OVER else reach.needed(len(span)).start
-            chains.append(zip(itertools.repeat(self._host.table(namespace)), keys[first:]))
-        return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*chains)))
+        for namespace in namespaces:
+            reach, table = namespace.reach, self._host.table(namespace)
+            keys = reach.chain(span).keys[reach.needed(len(span)).start :]
+            chains.append(zip(itertools.repeat(table), keys))
+        in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*chains)))
+        return list(itertools.islice(in_turn, _MAX_RANKED))
 
 
 def _prefetch_delays(advice: Advice) -> list[float]:

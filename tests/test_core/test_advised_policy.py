@@ -37,7 +37,7 @@ class Tier:
         return hit
 
     def advise(self, chain, **advice):
-        return self.policy.advise(read_advice(**advice), ((self.table, key) for key in chain))
+        return self.policy.advise(read_advice(**advice), [(self.table, key) for key in chain])
 
 
 def chain_of(number, length=10):

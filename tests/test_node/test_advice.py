@@ -33,8 +33,44 @@ def test_blocks_come_back_from_redis_to_the_device(service, store, advise):
     advise(service, store, keys, return_in=1)
     wait_until(lambda: store.lookup(keys).device_blocks == 8)
     assert fetch(store, store.keys(tokens(10))).from_device == 8
-    wait_until(lambda: service.status()["advice"]["active"] == 0)
     service.wait_for_no_pins()
+
+
+@pytest.mark.parametrize("return_in", [600, "never"])
+@pytest.mark.parametrize("on_device", [False, True])
+def test_only_its_own_next_turn_ends_advice(service, store, advise, return_in, on_device):
+    save(store, keys := store.keys(tokens(5)))
+    advise(service, store, keys, return_in=return_in)
+    if not on_device:
+        wipe(store)
+    fetch(store, store.keys(tokens(4) + tokens(2, 1)))
+    assert service.status()["advice"]["active"] == 1
+    fetch(store, store.keys(tokens(7)))
+    assert service.status()["advice"]["active"] == 0
+
+
+@pytest.mark.parametrize("advice", [{"return_in": 600}, {"return_in": "never"}, {"retain": 600}])
+def test_a_retained_system_prompt_outlasts_advice_on_its_chats(service, store, advise, advice):
+    save(store, chat := store.keys(tokens(7)))
+    advise(service, store, chat[:4], retain=600)
+    advise(service, store, chat, **advice)
+    assert service.status()["advice"]["host_bytes"] == 7 * BLOCK_BYTES
+    advise(service, store, chat, retain=0)
+    wait_until(lambda: service.status()["advice"]["active"] == 1)
+    assert service.status()["advice"]["host_bytes"] == 4 * BLOCK_BYTES
+
+
+def test_a_repeated_retain_replaces_itself(service, store, advise):
+    for _ in range(3):
+        advise(service, store, store.keys(tokens(4)), retain=600)
+    assert service.status()["advice"]["active"] == 1
+
+
+def test_the_prompts_that_advice_keeps_count_against_its_memory(service, store):
+    for prompt in range(60):
+        salt = "s" * (3 << 20)
+        service.admin.advise(tokens(1, prompt), engine=store.name, salt=salt, return_in=600)
+    assert service.status()["advice"]["active"] == 128 // 3
 
 
 def test_a_distant_return_moves_nothing_and_pins_nothing(service, store, advise):
@@ -79,10 +115,13 @@ def test_later_advice_replaces_that_on_its_prefix(service, store, advise):
 
 
 def test_only_so_much_advice_is_kept(service, store):
-    for prompt in range(4200):
-        store.advise(store.keys(tokens(1, prompt)), retain=3600)
+    save(store, keys := store.keys(tokens(1)))
+    store.advise(keys, retain=3600)
+    for prompt in range(1, 4200):
+        store.advise(store.keys(tokens(1, prompt)), return_in="never")
     wait_until(lambda: service.status()["advice"]["accepted"] == 4200)
-    assert service.status()["advice"]["active"] == 4096
+    advice = service.status()["advice"]
+    assert (advice["active"], advice["host_bytes"]) == (4096, BLOCK_BYTES)
 
 
 def test_advice_outlives_its_engine(service, open_store):

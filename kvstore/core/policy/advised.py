@@ -6,7 +6,7 @@ fixed share of the tier is kept on a caller's word alone.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kvstore.core.advice import Advice, Outlook
@@ -23,15 +23,22 @@ _RERANK_SECONDS = 0.1
 
 @dataclass(eq=False)
 class AdvisedChain:
-    """The stamp of its blocks. A block belongs to the latest advice that named it."""
+    """The stamp of its blocks. A block belongs to the latest advice that may take it."""
 
     advice: Advice
     given: float
+    length: int
     # The last goes first. Blocks that the index has set aside are in `parked` meanwhile.
     queue: dict[Block, None] = field(default_factory=dict)
     parked: set[Block] = field(default_factory=set)
     # Blocks that it names and the tier lacks, since their saves may be under way.
     awaited: list[tuple[Table | None, bytes]] = field(default_factory=list)
+
+    def may_take_from(self, holder: object) -> bool:
+        """A retained system prompt must outlast the advice on the chats that start with it."""
+        if type(holder) is not AdvisedChain or holder.advice.outlook is not Outlook.RETAINED:
+            return True
+        return self.advice.outlook is Outlook.RETAINED and self.length <= holder.length
 
     def wait(self, now: float) -> float:
         """The seconds until its next use, as well as we can tell."""
@@ -53,14 +60,15 @@ class Advised(Policy[Block]):
         self._ranked_at = -math.inf
         self.advised_size = 0
 
-    def advise(self, advice: Advice, names: Iterable[tuple[Table, bytes]]) -> AdvisedChain:
+    def advise(self, advice: Advice, names: Sequence[tuple[Table, bytes]]) -> AdvisedChain:
         """Rank these blocks, given head first, by the advice until `withdraw`."""
-        chain = AdvisedChain(advice, self._clock())
+        chain = AdvisedChain(advice, self._clock(), len(names))
         self._chains[chain] = None
         for table, key in names:
             if block := table.blocks.get(key):
-                self._adopt(block, chain)
-            else:
+                if chain.may_take_from(block.stamp):
+                    self._adopt(block, chain)
+            elif chain.may_take_from(self._awaited.get((table, key))):
                 chain.awaited.append((table, key))
         self._awaited.update(dict.fromkeys(chain.awaited, chain))
         return chain
@@ -126,7 +134,8 @@ class Advised(Policy[Block]):
 
     def _keeps(self, block: Block) -> bool:
         """Whether a block that is in use is ours to rank."""
-        if chain := self._awaited.pop((block.table, block.key), None):
+        chain = self._awaited.pop((block.table, block.key), None)
+        if chain and chain.may_take_from(block.stamp):
             self._adopt(block, chain)
         elif type(block.stamp) is AdvisedChain and block in block.stamp.parked:
             self._enqueue(block)

@@ -273,6 +273,10 @@ class SchedulerHalf:
         tracked.loaded = 0
         local = tracked.local = computed_tokens // self._size
         waiting = self._admission.get(request.request_id)
+        if waiting and (waiting.start + len(waiting.span)) * self._size >= request.num_tokens:
+            # NixlConnector cuts a prompt that another engine will decode, after we have seen it.
+            self._admission.drop(request.request_id)
+            waiting = None
         if waiting is None or waiting.start > local:  # Preempted, or its device hit has shrunk.
             if self._awaits_adapter(tracked):
                 return None if time.monotonic() - tracked.arrived < _ADAPTER_SECONDS else 0

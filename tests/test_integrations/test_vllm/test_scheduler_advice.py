@@ -69,7 +69,6 @@ def test_a_prompt_and_its_answer_come_back_from_redis(shaped, service, looping, 
     request = loop.call(engine.add, turn)
     wait_until(request.is_finished)
     assert (engine.began_at[request.request_id], engine.loaded) == (224, set())
-    wait_for_advice(service, active=0, accepted=1)
     service.wait_for_no_pins()
 
 
@@ -126,3 +125,12 @@ def test_vllms_retain_lasts_through_requests_until_its_own_tenant_releases_it(pa
     wait_for_advice(service, accepted=2, active=2)
     finish(engine, prompt(5), cache_salt="a", **theirs("cpu.release", lease_id="x"))
     wait_for_advice(service, active=1)
+
+
+def test_never_leaves_a_shared_start_of_a_window_alone(shaped, service):
+    engine, held = shaped(service, "windows"), []
+    for number, return_in in enumerate([600, "never"]):
+        finish(engine, prompt(400, number), **ours(return_in=return_in))
+        wait_for_advice(service, accepted=number + 1)
+        held.append(service.status()["advice"]["host_bytes"])
+    assert held[1] == 2 * held[0] < service.status()["host"]["used_bytes"]

@@ -8,6 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm.config import KVEventsConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_scheduler import (
+    NixlBaseConnectorScheduler,
+)
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.platforms import current_platform
 from vllm.v1.request import RequestStatus
@@ -284,3 +287,19 @@ def test_a_prompt_that_attends_both_ways_is_refused_at_start(model, service):
     layers["model.layers.0.attn"] = object.__new__(PrefillPrefixLMAttention)
     with pytest.raises(ConfigError, match="not causal"):
         Engine(vllm_config)
+
+
+@pytest.mark.parametrize(("shape", "length", "cut"), [("hybrid", 129, 1), ("latent", 130, 3)])
+def test_a_prompt_that_nixl_cuts_after_its_arrival_keeps_a_token_to_compute(
+    shaped, service, shape, length, cut
+):
+    engine = shaped(service, shape)
+    engine.hit(prompt(length))
+    engine.forget_device()
+    request = engine.add(prompt(length), kv_transfer_params={"do_remote_decode": True})
+    NixlBaseConnectorScheduler._truncate_request_for_prefill(
+        SimpleNamespace(_prefill_backoff=lambda: cut), request
+    )
+    del engine.model.tokens[request.request_id][-cut:]
+    engine.run()
+    assert engine.began_at[request.request_id] < request.num_prompt_tokens == length - cut
