@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from agent_caches import NoCache, Site
+from agent_model import write_model
 from agent_replay import BLOCK_TOKENS
 
 from support.servers import ROOT, RedisServer
-from support.tiny_llama import TOKEN_BYTES, write_tiny_llama
+from support.tiny_llama import TOKEN_BYTES
 from support.vllm_router import ENGINE_ENV, ENGINE_FLAGS, VllmRouter
 from support.vllm_server import VllmServer
 
@@ -37,7 +38,7 @@ class Fleet:
     def __init__(self, stack: ExitStack, cache: type[NoCache], sizes: Sizes) -> None:
         self._directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._sizes = sizes
-        model = write_tiny_llama(self._directory / "model")
+        model = write_model(self._directory / "model")
         self._redis = stack.enter_context(RedisServer(self._directory))
         site = Site(stack, self._directory, sizes.host * TOKEN_BYTES, self._redis.port)
         self._caches = [cache(site) for _ in range(2)]
@@ -65,7 +66,7 @@ class Fleet:
             request_id: Hit(number, int(device), int(loaded))
             for number, engine in enumerate(self._engines)
             for request_id, device, loaded in re.findall(
-                r"prefill of (\S+)-0-\w+ (\d+) (\d+)", engine.log
+                r"prefill of (\S+)-\w+ (\d+) (\d+);", engine.log
             )
         }
 

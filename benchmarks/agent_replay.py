@@ -33,6 +33,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Sent:
+    agent: int
     request_id: str
     prompt_tokens: int
     # In the whole blocks that earlier turns have computed: what a perfect cache would hit.
@@ -53,7 +54,7 @@ class Agent:
         for turn in self._turns:
             text = itertools.chain(answer, iter(lambda: words.randrange(100, 40_000), None))
             prompt = self._prompt(turn, text)
-            body = router.request(prompt, self._scale.answer_tokens(turn), stream=True)
+            body = _chat(router.model, prompt, self._scale.answer_tokens(turn))
             gap = None if turn.gap is None else turn.gap / self._scale.seconds
             if hint_error is not None:
                 factor = errors.lognormvariate(0, hint_error)
@@ -61,7 +62,7 @@ class Agent:
                 body["kv_transfer_params"] = {"kvstore": {"return_in": return_in}}
             request_id, seconds, answer = _ask(router, body)
             returns_at = time.monotonic() + (gap or 0)
-            yield Sent(request_id, len(prompt), self._reusable(prompt), seconds)
+            yield Sent(self._number, request_id, len(prompt), self._reusable(prompt), seconds)
             self._computed.append(prompt + answer[:-1])
             if turn is not self._turns[-1]:
                 time.sleep(max(returns_at - time.monotonic(), 0))
@@ -86,14 +87,23 @@ def _shared(first: list[int], second: list[int]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
+def _chat(model: str, prompt: list[int], answer_tokens: int) -> dict[str, Any]:
+    """Not a completion, which the router places by load alone if it has `kv_transfer_params`."""
+    messages = [{"role": "user", "content": " ".join(map(str, prompt))}]
+    greedy = {"temperature": 0, "ignore_eos": True, "stream": True}
+    return {"model": model, "messages": messages, "max_tokens": answer_tokens} | greedy
+
+
 def _ask(router: Any, body: dict[str, Any]) -> tuple[str, float, list[int]]:
     started = time.perf_counter()
-    with router.open("POST", "/v1/completions", body) as reply:
+    with router.open("POST", "/v1/chat/completions", body) as reply:
+        # vLLM sends nothing until it has the first token.
         lines = [reply.readline()]
         seconds = time.perf_counter() - started
         lines += reply.readlines()
     chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
-    answer = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    answer = list(map(int, text.split()))
     assert len(answer) == body["max_tokens"], lines
     return chunks[0]["id"], seconds, answer
 

@@ -10,6 +10,7 @@ class Reporting(Scheduler):  # type: ignore[misc]
         clients = super().update_from_output(*arguments)
         for output in (each for client in clients.values() for each in client.outputs):
             if stats := output.prefill_stats:
-                hits = stats.num_local_cached_tokens, stats.num_external_cached_tokens
-                print("prefill of", output.request_id, *hits, flush=True)
+                hits = f"{stats.num_local_cached_tokens} {stats.num_external_cached_tokens}"
+                # One piece, since the API server writes to the same log.
+                print(f"prefill of {output.request_id} {hits};", flush=True)
         return clients

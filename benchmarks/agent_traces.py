@@ -89,7 +89,7 @@ def _load(file: Path) -> _Trace:
         problem = f"{'.'.join(map(str, first['loc'])) or 'its top level'}: {first['msg']}"
     except (ValueError, EOFError, zlib.error) as error:
         problem = str(error)
-    raise ValueError(f"{file} is not one conversation, as in docs/routers.md: {problem}")
+    raise ValueError(f"{file} is not one conversation, as in docs/performance.md: {problem}")
 
 
 def generate(seed: int) -> list[Turn]:
