@@ -1,7 +1,7 @@
 """What we need of vLLM's scheduler and engine loop, and no connector hook gives.
 
 All of it is private to vLLM, so the tests cover it on each release. Whatever is missing only
-keeps hints in the host tier.
+keeps hints in the host tier, or kvstore out of a MultiConnector.
 """
 
 import functools
@@ -11,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.engine import EngineCoreRequestType
+
+from kvstore.core.errors import ConfigError
 
 _WAKEUP = getattr(EngineCoreRequestType, "WAKEUP", None)
 
@@ -49,6 +51,12 @@ class EngineLoop:
         """Let vLLM's API server, which may be on another machine, ask where our service is."""
         if self._core:
             self._core.kvstore_address = lambda: (engine, service, socket.gethostname())
+
+    def ask_workers(self, question: Callable[[Any], Any]) -> list[Any]:
+        """Run a function in each worker. Only while vLLM starts, when no step is under way."""
+        if self._core is None:
+            raise ConfigError("kvstore cannot run under a MultiConnector in this release of vLLM")
+        return list(self._core.collective_rpc(question))
 
     def watch_adapters(self, on_loaded: Callable[[Any], object]) -> None:
         """vLLM shows a connector an adapter only with a request, which a hint comes before."""

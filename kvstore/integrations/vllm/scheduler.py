@@ -135,7 +135,7 @@ class SchedulerHalf:
         """Under a MultiConnector. `handshake` is run in each worker."""
         self._has_siblings = True
         if not self._attachment:
-            self.attach(self._loop._core.collective_rpc(handshake))
+            self.attach(self._loop.ask_workers(handshake))
 
     def arrive(self, request: Any) -> None:
         tracked = self._track(request)

@@ -297,9 +297,9 @@ def test_a_prompt_that_nixl_cuts_after_its_arrival_keeps_a_token_to_compute(
     engine.hit(prompt(length))
     engine.forget_device()
     request = engine.add(prompt(length), kv_transfer_params={"do_remote_decode": True})
-    NixlBaseConnectorScheduler._truncate_request_for_prefill(
-        SimpleNamespace(_prefill_backoff=lambda: cut), request
-    )
+    # The two releases name it differently.
+    nixl = SimpleNamespace(_prefill_backoff=lambda: cut, _num_prefill_backoff_tokens=lambda _: cut)
+    NixlBaseConnectorScheduler._truncate_request_for_prefill(nixl, request)
     del engine.model.tokens[request.request_id][-cut:]
     engine.run()
     assert engine.began_at[request.request_id] < request.num_prompt_tokens == length - cut
