@@ -7,7 +7,7 @@ import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from agent_replay import BLOCK_TOKENS
 
@@ -41,17 +41,25 @@ class NoCache:
 
 
 class KVStore(NoCache):
+    settings: ClassVar[dict[str, float]] = {}
+
     def __init__(self, site: Site) -> None:
         url = f"redis://127.0.0.1:{site.redis_port}"
         service = Service(site.directory, redis_url=url, host_memory=site.host_bytes)
         self._service = site.stack.enter_context(service)
-        self.transfer = transfer_config(service=service.address)
+        self.transfer = transfer_config(service=service.address, **self.settings)
 
     def empty(self) -> None:
         # A restart also ends the advice, and what the policy has learnt.
         self._service.kill()
         self._service.start()
         wait_until(self._service.admin.engines)
+
+
+class KVStoreForAgents(KVStore):
+    """Its prefetches may use all of the device, since every caller advises."""
+
+    settings: ClassVar[dict[str, float]] = {"device_hint_share": 1}
 
 
 class LMCache(NoCache):

@@ -57,7 +57,9 @@ class Fleet:
             cache.empty()
             engine.forget_device_cache()
         self._redis.client.flushall()
-        with VllmRouter(self._directory, self._engines, python=NoCache.python) as router:
+        # Ties fall at random. By default one idle engine would get every new conversation.
+        flags = ("--router-temperature", "1")
+        with VllmRouter(self._directory, self._engines, *flags, python=NoCache.python) as router:
             yield router
 
     def hits(self) -> dict[str, Hit]:

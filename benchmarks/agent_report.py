@@ -1,5 +1,6 @@
 """The figures of a replay, as a table and as a plot."""
 
+import itertools
 import statistics
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -35,6 +36,13 @@ def summarize(turns: list[tuple[Sent, Hit]]) -> Figures:
         hit.device_tokens >= sent.reusable_tokens for sent, hit in turns if sent.reusable_tokens
     ]
     return Figures(computed, deciles[4], deciles[8], statistics.fmean(on_device or [0]))
+
+
+def describe_routing(turns: list[tuple[Sent, Hit]]) -> str:
+    first = sum(hit.engine == 0 for _, hit in turns)
+    places = itertools.pairwise((sent.agent, hit.engine) for sent, hit in turns)
+    moved = sum(before[0] == after[0] and before != after for before, after in places)
+    return f"the engines took {first} and {len(turns) - first} turns, and {moved} changed engine"
 
 
 def print_table(results: dict[str, Figures]) -> None:

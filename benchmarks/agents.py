@@ -6,19 +6,20 @@ from pathlib import Path
 
 import agent_traces
 import click
-from agent_caches import KVStore, LMCache, NoCache
+from agent_caches import KVStore, KVStoreForAgents, LMCache, NoCache
 from agent_fleet import Fleet, Sizes
 from agent_replay import BLOCK_TOKENS, Scale, replay
-from agent_report import draw, print_table, summarize
+from agent_report import describe_routing, draw, print_table, summarize
 from agent_traces import Turn
 
 # Each cache's runs: a name, and how wrong `return_in` is, or None to send none.
 RUNS: dict[str, tuple[type[NoCache], dict[str, float | None]]] = {
     "none": (NoCache, {"Plain vLLM": None}),
     "lmcache": (LMCache, {"LMCache": None}),
-    "kvstore": (
-        KVStore,
-        {"kvstore": None, "kvstore, exact return_in": 0.0, "kvstore, rough return_in": 0.7},
+    "kvstore": (KVStore, {"kvstore": None, "kvstore, return_in": 0.7}),
+    "kvstore-share-1": (
+        KVStoreForAgents,
+        {"kvstore, return_in, share 1": 0.7, "kvstore, exact return_in, share 1": 0.0},
     ),
 }
 # The positions that the model has.
@@ -65,7 +66,7 @@ def size(conversations: list[list[Turn]], scale: Scale, device: int, host: int) 
 @click.option("--device-tokens", type=COUNT, default=430_000, help="An engine's own cache.")
 @click.option("--host-tokens", type=COUNT, default=1_000_000, help="A node's host memory.")
 @click.option("--token-scale", type=COUNT, default=64, help="Divides every count of tokens.")
-@click.option("--time-scale", type=AMOUNT, default=8, help="Divides every wait.")
+@click.option("--time-scale", type=AMOUNT, default=6, help="Divides every wait.")
 @click.option("--cache", "caches", type=click.Choice(RUNS), multiple=True, default=list(RUNS))
 @click.option(
     "--plot",
@@ -99,8 +100,7 @@ def main(
                 hits = fleet.hits()
                 turns = [(each, hits[each.request_id]) for each in sent]
                 results[name] = summarize(turns)
-                first = sum(hit.engine == 0 for _, hit in turns)
-                print(f"{name}: the engines took {first} and {len(turns) - first}", flush=True)
+                print(f"{name}: {describe_routing(turns)}", flush=True)
     total = sum(each.prompt_tokens for each in sent)
     least = total - sum(each.reusable_tokens for each in sent)
     print(f"Of {total:,} prompt tokens, a perfect cache computes {least:,}.")
