@@ -16,6 +16,11 @@ ENGINE_FLAGS = ("--enable-scale-out", "--kv-events-config", json.dumps(_EVENTS))
 ENGINE_ENV = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
 
 
+def event_source(engine):
+    (source,) = json.loads(engine.call("GET", "/kv_event_sources")).values()
+    return source
+
+
 class VllmRouter(VllmServer):
     """`engines` are running, with ENGINE_FLAGS. It serves their API."""
 
@@ -28,7 +33,7 @@ class VllmRouter(VllmServer):
         command += ["--kv-event-model", self.model, "--kv-event-block-size", 32]
         command += ["--worker-urls", *(engine.url for engine in engines)]
         for engine in engines:
-            (source,) = json.loads(engine.call("GET", "/kv_event_sources")).values()
+            source = event_source(engine)
             command += ["--kv-event-source", f"{engine.url}={source['endpoint']}"]
             command += ["--kv-event-replay-source", f"{engine.url}={source['replay_endpoint']}"]
         self._launch(command, os.environ)

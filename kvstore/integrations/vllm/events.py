@@ -75,7 +75,8 @@ class Events:
             self.saved(request, group, start // stride, Reach(stride).chain(span))
 
     def reset(self) -> None:
-        self._void = True
+        """Withdraw every block. One that is saved or loaded later is announced again."""
+        self._void = bool(self._announced or self._asked)
 
     def on_evicted(self, keys: list[bytes]) -> None:
         self._heard.append(keys)
