@@ -1,5 +1,6 @@
 """Agents' conversations through vllm-router and two engines. Run it with `make bench-agents`."""
 
+import math
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -87,6 +88,8 @@ def main(
     """Replay TRACES, which are files or folders, or else generated conversations."""
     if not plot.parent.is_dir() or plot.suffix not in (".svg", ".png", ".pdf"):
         raise click.ClickException("--plot is an .svg, .png or .pdf file in a folder that exists")
+    if not math.isfinite(minutes + time_scale):
+        raise click.ClickException("--minutes and --time-scale are finite numbers")
     scale, seconds = Scale(token_scale, time_scale), 60 * minutes
     conversations = choose(list(traces), agents, seconds)
     sizes = size(conversations, scale, device_tokens, host_tokens)
