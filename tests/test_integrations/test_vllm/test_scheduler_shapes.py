@@ -299,7 +299,7 @@ def test_a_prompt_that_nixl_cuts_after_its_arrival_keeps_a_token_to_compute(
     request = engine.add(prompt(length), kv_transfer_params={"do_remote_decode": True})
     # The two releases name it differently.
     nixl = SimpleNamespace(_prefill_backoff=lambda: cut, _num_prefill_backoff_tokens=lambda _: cut)
-    nixl.kv_cache_config = engine.scheduler.kv_cache_config
+    nixl.kv_cache_config, nixl.vllm_config = engine.scheduler.kv_cache_config, engine.config
     NixlBaseConnectorScheduler._truncate_request_for_prefill(nixl, request)
     del engine.model.tokens[request.request_id][-cut:]
     engine.run()
