@@ -340,7 +340,9 @@ class Link:
         elif kind == "order":
             span, prompt = Span(list(body.keys), None, body.salted), prompt_from_wire(body.prompt)
             deadline = time.monotonic() + body.timeout_seconds
-            order = Order(body.order_id, span, prompt, deadline, body.priority, body.pin_seconds)
+            order = Order(
+                body.order_id, span, prompt, deadline, body.priority, body.pin_seconds, body.advised
+            )
             self._listener.on_order(self, order)
         elif kind == "end_order":
             self._listener.on_end_order(body.order_id, body.release)

@@ -38,3 +38,5 @@ class Order:
     deadline: float
     priority: int
     pin_seconds: float
+    # It comes from advice, and stands for no request.
+    advised: bool = False

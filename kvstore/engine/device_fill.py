@@ -61,7 +61,9 @@ class DeviceFill:
         """The position up to which blocks are ready to be copied."""
         return self.first + (self.lease.num_blocks if self.lease else 0)
 
-    def start(self, link: Link | None, timeout: float, priority: int) -> None:
+    def start(
+        self, link: Link | None, timeout: float, priority: int, advised: bool = False
+    ) -> None:
         placement = self.placement
         self.first = self.copied_to = self.num_blocks = placement.match()
         if self.first == len(placement.span) or not link:
@@ -69,7 +71,9 @@ class DeviceFill:
             return
         self.lease = HostLease(link, lambda: placement.wake(self))
         rest = placement.span.cut(self.first)
-        link.fetch(self.lease, placement.shards, rest, timeout, priority, placement.streams)
+        link.fetch(
+            self.lease, placement.shards, rest, timeout, priority, placement.streams, hinted=advised
+        )
 
     def next_copy(self) -> range | None:
         """The keys that blocks have now been borrowed for, if there is anything to copy."""

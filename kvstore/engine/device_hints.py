@@ -38,7 +38,8 @@ class DeviceHint:
         left = self.order.deadline - time.monotonic()
         # The fetch ends a little early, so that its last batch is on the device in time.
         timeout = max(left - min(left / 10, 0.1), 0)
-        self.fill.start(self.link if self.link.usable else None, timeout, self.order.priority)
+        link = self.link if self.link.usable else None
+        self.fill.start(link, timeout, self.order.priority, self.order.advised)
         self._report(is_cut_short)
 
     def end(self, reason: Reason) -> None:

@@ -27,6 +27,8 @@ class Query:
     span: Span
     place: Place
     timeout: float
+    # Its own read must not count as the return that the advice waits for.
+    advised: bool = False
 
 
 @dataclass

@@ -121,7 +121,9 @@ class Hint:
                 self._set_state("device", replace(_shortest(parts), reason=None))
 
         details, ttl = Prompt() if engine.has_device_pool else prompt, self._node.config.hint_ttl
-        order = Order(self.name, query.span, details, self._deadline, query.place.priority, ttl)
+        order = Order(
+            self.name, query.span, details, self._deadline, query.place.priority, ttl, query.advised
+        )
         for which, owner in enumerate(self._owners):
             owner.order(order, partial(report, which))
         with suppress(TimeoutError):

@@ -82,7 +82,7 @@ class Hints:
             now = Target(
                 target.namespaces, [e for e in engines if e.namespaces == target.namespaces]
             )
-            query = Query(now, span, _ADVISED, node.config.prefetch_timeout)
+            query = Query(now, span, _ADVISED, node.config.prefetch_timeout, advised=True)
             with suppress(LimitError):
                 self.start("", query, pickle.loads(packed) if len(now.engines) == 1 else None)
 

@@ -100,6 +100,7 @@ class SessionProtocol(asyncio.Protocol):
             timeout_seconds=max(order.deadline - time.monotonic(), 0),
             priority=order.priority,
             pin_seconds=order.pin_seconds,
+            advised=order.advised,
             prompt=convert.prompt_to_wire(order.prompt),
         )
         self._send(0, order=message)

@@ -259,7 +259,7 @@ class Agreed(_message.Message):
     def __init__(self, num_blocks: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("order_id", "keys", "salted", "timeout_seconds", "priority", "pin_seconds", "prompt")
+    __slots__ = ("order_id", "keys", "salted", "timeout_seconds", "priority", "pin_seconds", "prompt", "advised")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SALTED_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +267,7 @@ class Order(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     PIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ADVISED_FIELD_NUMBER: _ClassVar[int]
     order_id: str
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     salted: bool
@@ -274,7 +275,8 @@ class Order(_message.Message):
     priority: int
     pin_seconds: float
     prompt: _types_pb2.Prompt
-    def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ...) -> None: ...
+    advised: bool
+    def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advised: bool = ...) -> None: ...
 
 class OrderProgress(_message.Message):
     __slots__ = ("order_id", "num_blocks", "from_device", "from_remote", "reason", "declined")

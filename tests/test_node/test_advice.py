@@ -32,6 +32,7 @@ def test_blocks_come_back_from_redis_to_the_device(service, store, advise):
     leave_in_redis(store, service, keys := store.keys(tokens(8)))
     advise(service, store, keys, return_in=1)
     wait_until(lambda: store.lookup(keys).device_blocks == 8)
+    assert service.status()["advice"]["host_bytes"] == 8 * BLOCK_BYTES  # That was not its return.
     assert fetch(store, store.keys(tokens(10))).from_device == 8
     service.wait_for_no_pins()
 

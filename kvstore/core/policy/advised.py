@@ -41,13 +41,16 @@ class AdvisedChain:
         return self.advice.outlook is Outlook.RETAINED and self.length <= holder.length
 
     def wait(self, now: float) -> float:
-        """The seconds until its next use, as well as we can tell."""
-        outlook, seconds, elapsed = self.advice.outlook, self.advice.seconds, now - self.given
-        if outlook is Outlook.OVER:
-            return math.inf
-        if outlook is Outlook.RETAINED:
-            return seconds / 2
-        return max(seconds - elapsed, _LATENESS * elapsed)
+        return seconds_to_next_use(self.advice, now - self.given)
+
+
+def seconds_to_next_use(advice: Advice, elapsed: float) -> float:
+    """As well as we can tell, so long after the advice was given."""
+    if advice.outlook is Outlook.OVER:
+        return math.inf
+    if advice.outlook is Outlook.RETAINED:
+        return advice.seconds / 2
+    return max(advice.seconds - elapsed, _LATENESS * elapsed)
 
 
 class Advised(Policy[Block]):

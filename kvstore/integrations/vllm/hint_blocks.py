@@ -12,9 +12,11 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
+from kvstore.core.advice import Advice
 from kvstore.core.prompt import Prompt
 from kvstore.engine.hint_share import HintShare
 from kvstore.engine.shards import Shards
+from kvstore.integrations.vllm.advised_blocks import AdvisedBlocks
 from kvstore.integrations.vllm.pins import Pin, Pins
 
 
@@ -34,6 +36,7 @@ class HintBlocks:
         self._manager, self._pool, self._pins = manager, manager.block_pool, pins
         blocks = self._pool.blocks
         self._hinted = HintShare[int](int(share * len(blocks)), lambda n: not blocks[n].ref_cnt)
+        self._advised = AdvisedBlocks(self._pool.free_block_queue)
         self.max_tokens: int = manager.max_model_len
         self._incoming = 0
         self._names = (f"kvstore-hint-{number}" for number in itertools.count())
@@ -95,6 +98,7 @@ class HintBlocks:
         tables = manager.get_blocks(request.request_id).blocks
         blocks = _real(tables)
         self._hinted.add(block.block_id for block in blocks if block.block_hash is None)
+        self._advised.adopt(prompt.keys[-1], blocks)
         return Loan(request, range(start, stop), tables, self._pins.adopt(blocks))
 
     def end(self, loan: Loan, publish: bool) -> None:
@@ -106,8 +110,15 @@ class HintBlocks:
         self._pins.forget(loan.pin)
         self._manager.free(request)
 
-    def mark_used(self, tables: Sequence[Sequence[Any]]) -> None:
+    def advise(self, advice: Advice, request: Any, num_keys: int, key_size: int) -> None:
+        """Rank a finished request's blocks, before vLLM frees them."""
+        blocks = _real(self._manager.get_blocks(request.request_id).blocks)
+        keys, in_prompt = request.block_hashes[:num_keys], request.num_prompt_tokens // key_size
+        self._advised.advise(advice, keys[: max(in_prompt, 1)][-1], keys[-1], blocks)
+
+    def mark_used(self, keys: Sequence[bytes], tables: Sequence[Sequence[Any]]) -> None:
         self._hinted.discard(block.block_id for table in tables for block in table)
+        self._advised.mark_used(keys, _real(tables))
 
     def forget(self) -> None:
         """vLLM has emptied its prefix cache."""
@@ -151,7 +162,9 @@ class HintBlocks:
             pool.evict_blocks(set(victims))
             # A block that is freed without a hash goes to the front of the queue.
             self._pins.release(self._pins.hold([pool.blocks[number] for number in victims]))
+        self._advised.reorder(num_blocks)
         blocks = self._get_new_blocks(num_blocks)
+        self._advised.forget(blocks)
         self._hinted.discard(block.block_id for block in blocks)
         return blocks
 

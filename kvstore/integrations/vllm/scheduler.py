@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from kvstore.core.address import Address
+from kvstore.core.advice import Outlook
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import Span
 from kvstore.core.reach import ceil_div
@@ -152,7 +153,7 @@ class SchedulerHalf:
 
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         request_id, self._turned_away = request.request_id, None
-        self._hint_blocks.mark_used(blocks.blocks)
+        self._hint_blocks.mark_used(request.block_hashes, blocks.blocks)
         self._hints.mark_used(request.block_hashes)
         tracked = self._requests[request_id]
         tracked.loaded += external_tokens
@@ -303,6 +304,9 @@ class SchedulerHalf:
             )
         stop = min(request.num_computed_tokens, request.num_tokens - 1) // self._size
         span = self._span(tracked, 0, stop - stop % self._shards.unit) or Span([])
+        # What is retained is used at any time, which LRU ranks well.
+        if span.keys and found.advice and found.advice.outlook is not Outlook.RETAINED:
+            self._hint_blocks.advise(found.advice, request, len(span), self._size)
         if (link := self._attachment.link) and (found.advice or found.released):
             # Only KV events need the tokens, and they cannot describe the last block's lookahead.
             with_tokens = bool(self.events) and not self._vllm_config.num_hash_lookahead_tokens

@@ -1,5 +1,6 @@
 """Advice inside requests, and lookups of vLLM's own cache."""
 
+import itertools
 import math
 
 import pytest
@@ -66,6 +67,7 @@ def test_a_prompt_and_its_answer_come_back_from_redis(shaped, service, looping, 
     history = loop.call(finish_and_evict, service, engine, prompt(150), 80, **advice)
     turn = history + prompt(20, 1)
     wait_until(lambda: device_tokens(service, engine, turn) == 224)
+    assert service.status()["advice"]["active"] == 1
     request = loop.call(engine.add, turn)
     wait_until(request.is_finished)
     assert (engine.began_at[request.request_id], engine.loaded) == (224, set())
@@ -90,6 +92,49 @@ def test_a_salt_and_an_adapter_come_back_with_their_events(with_events, service,
     assert stored()[0] == stored()[1]
     assert device_tokens(service, engine, prompt(90), salt="s", lora=lora) == 80
     assert device_tokens(service, engine, prompt(90), lora=lora) == 0
+
+
+def kept_on_device(engine, service, advice, newcomers=1, head=()):
+    """Chats of 4 blocks fill vLLM's pool, and newcomers follow. Gives what each chat keeps."""
+    chats = [[*head, *prompt(65 - len(head), number)] for number in range(len(advice) + newcomers)]
+    for chat, return_in in itertools.zip_longest(chats, advice):
+        finish(engine, chat, **{} if return_in is None else ours(return_in=return_in))
+    return [device_tokens(service, engine, chat) for chat in chats[: len(advice)]]
+
+
+@pytest.mark.parametrize(
+    ("advice", "newcomers", "kept"),
+    [
+        ([None, None, None], 1, [0, 64, 64]),
+        ([100, 3000, 200], 1, [64, 0, 64]),
+        ([3000, 100, "never"], 1, [64, 64, 0]),
+        ([100, 200, 3000], 2, [64, 0, 0]),
+        # A chat without advice goes in its turn: no sooner, and no later.
+        ([100, None, 3000], 1, [64, 64, 0]),
+        ([100, None, 3000], 2, [64, 0, 0]),
+        ([100, None, None], 1, [0, 64, 64]),
+    ],
+)
+def test_vllm_evicts_the_advised_chat_that_returns_last(patient, service, advice, newcomers, kept):
+    engine = patient(service, num_blocks=14)
+    assert kept_on_device(engine, service, advice, newcomers) == kept
+    assert engine.free_blocks == 13
+
+
+def test_a_chat_keeps_its_rank_when_its_next_turn_leaves_out_the_answer(patient, service):
+    engine, other, chat = patient(service, num_blocks=14), prompt(65, 1), prompt(33)
+    finish(engine, other, **ours(return_in=100))
+    finish(engine, chat, 17, **ours(return_in=100))
+    finish(engine, chat + prompt(32, 2), **ours(return_in="never"))
+    finish(engine, prompt(129, 3))
+    assert [device_tokens(service, engine, each) for each in (other, chat)] == [64, 0]
+
+
+def test_a_chat_that_is_over_does_not_take_a_shared_system_prompt_with_it(patient, service):
+    engine, system = patient(service, num_blocks=12), prompt(32, 9)
+    kept_on_device(engine, service, [100, 200, "never"], 0, system)
+    finish(engine, prompt(97, 8))
+    assert device_tokens(service, engine, system + prompt(33)) == 64
 
 
 def test_bad_advice_is_counted_and_fails_nothing(patient, service):
