@@ -32,6 +32,8 @@ DEVICE, HOST, REMOTE = 1.0, 0.8, 0.6
 TOKENS_A_REQUEST = 256
 # In seconds.
 LOOKUP_TIMEOUT, PREFETCH_TIMEOUT = 0.05, 0.5
+# A node that is silent for this long is left out. It includes rendering the request.
+NODE_TIMEOUT = 2.0
 
 NODE_ERRORS = (kvstore.KVStoreError, OSError, HTTPException, ValueError)
 
@@ -45,7 +47,9 @@ class Service:
     async def lookup(self, request: Json) -> list[Json]:
         # A service cannot see its engines' queues, so its running fetches stand for their load.
         load = (await self.client.status())["prefetches"]["running"]
-        names = [e.name for e in await self.client.engines() if e.model == request["model"]]
+        engines = await self.client.engines()
+        if not (names := [each.name for each in engines if each.model == request["model"]]):
+            raise ValueError(f"its engines run {sorted({each.model for each in engines})}")
         return [
             asdict(await self.client.lookup(request["prompt"], engine=name, timeout=LOOKUP_TIMEOUT))
             | {"name": name, "load": load}
@@ -64,7 +68,7 @@ class Server:
     """A vLLM server, over HTTP. It renders the request itself, with its tools, salt and images."""
 
     def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
+        self.url = url.rstrip("/").removesuffix("/v1")
 
     async def lookup(self, request: Json) -> list[Json]:
         reply, metrics = await asyncio.gather(
@@ -84,7 +88,9 @@ class Server:
     async def prefetch(self, request: Json, found: Json) -> Json:
         path = f"/v1/kvstore/prefetch?wait=true&timeout={PREFETCH_TIMEOUT}"
         reply = await asyncio.to_thread(self._call, path, request, found["data_parallel_rank"])
-        return dict(json.loads(reply))
+        if "tier" not in (ready := dict(json.loads(reply))):
+            raise ValueError(f"{self.url} ignored wait=true: give an engine's URL, not a router's")
+        return ready
 
     def _call(self, path: str, body: Json | None = None, rank: int | None = None) -> str:
         data = json.dumps(body).encode() if body else None
@@ -94,10 +100,11 @@ class Server:
         if key := os.environ.get("VLLM_API_KEY"):
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
-            with urlopen(request, timeout=5) as response:
+            with urlopen(request, timeout=NODE_TIMEOUT) as response:
                 return str(response.read().decode())
         except HTTPError as error:
-            raise OSError(f"{path} answered {error.code}: {error.read(500)!r}") from None
+            hint = " (is VLLM_PLUGINS=kvstore set, and MODEL right?)" if error.code == 404 else ""
+            raise OSError(f"{path} answered {error.code}: {error.read(500)!r}{hint}") from None
 
 
 class Offer(NamedTuple):

@@ -126,7 +126,8 @@ def _json_object(text: str, option: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{option}, line {error.lineno}: not JSON ({error.msg})") from None
+        tip = ": a file goes in --request-file" if option == "--request" else ""
+        raise ValueError(f"{option}, line {error.lineno}: not JSON ({error.msg}){tip}") from None
     except RecursionError:
         raise ValueError(f"{option} is nested too deeply") from None
     if not isinstance(value, dict):
@@ -161,7 +162,7 @@ def _items(text: str, option: str, pattern: str, expected: str) -> list[str]:
 def _only_engine(client: AdminClient) -> str:
     names = [engine.name for engine in client.engines()]
     if len(names) != 1:
-        attached = ", ".join(names) or "none"
+        attached = ", ".join(names) or "none is attached"
         raise click.UsageError(f"give --engine, --model or --namespace (engines: {attached})")
     return names[0]
 

@@ -120,7 +120,7 @@ class EndpointPlugin:
         if engines := [each for each in self._engines if rank in (None, each.rank)]:
             return engines
         ranks = ", ".join(str(each.rank) for each in self._engines)
-        raise ValueError(f"X-data-parallel-rank is {rank}, but this server's machine has {ranks}")
+        raise ValueError(f"X-data-parallel-rank is {rank}, but the ranks here are numbered {ranks}")
 
 
 async def _holding_most(
