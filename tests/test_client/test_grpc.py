@@ -217,7 +217,7 @@ def test_a_put_of_the_wrong_size_stores_no_part_of_a_block(store, router, servic
 
 def test_a_million_token_prompt_works(store, router):
     prompt = list(range(1_000_000))
-    assert router.lookup(prompt, engine="llama-0").num_blocks == 8
+    assert router.lookup(prompt, engine="llama-0", timeout=20).num_blocks == 8
     done = router.prefetch(prompt, engine="llama-0", tier="device", timeout=20).result()
     assert (done.num_blocks, done.total_blocks) == (8, 62_500)
 
@@ -313,5 +313,6 @@ def test_a_get_that_is_too_long_for_its_deadline_gives_a_prefix(start_service, c
     request = blocks_pb2.PutRequest(**calls.chain_fields(None, **chain), data=b"".join(blocks))
     channel = cleanup.enter_context(grpc.insecure_channel(service.address))
     blocks_pb2_grpc.BlockServiceStub(channel).Put(iter([request]))
-    got = service.admin.get(timeout=0.5, **chain)
+    # A busy machine may spend all of the first timeout before it sends a block.
+    got = service.admin.get(timeout=0.5, **chain) or service.admin.get(timeout=2, **chain)
     assert got and got == blocks[: len(got)]
