@@ -169,11 +169,10 @@ def test_host_blocks_and_their_evictions_go_out_as_kv_events(node, document, cle
 
     # An idle engine reports an eviction, and a hint's blocks as it would a request's.
     settle(node)
-    node.engine.forget_device_cache()
-    events("BlockRemoved", "CPU")
     seen.clear()
     node.service.admin.clear(None, ["host"])
     wait_until(lambda: events("BlockRemoved", "CPU"))
+    node.engine.forget_device_cache()
     node.service.admin.prefetch(document[300:370], engine="engine-b", tier="device", salt="events")
     assert wait_until(lambda: events("BlockStored", "GPU")) == [theirs]
 
