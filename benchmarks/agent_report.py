@@ -14,7 +14,7 @@ COLUMNS = {
     "Prompt tokens computed": "{:,.0f}",
     "Median TTFT, ms": "{:.0f}",
     "90th percentile, ms": "{:.0f}",
-    "Returning turns on the device": "{:.0%}",
+    "Returning turns on the device": "{:.1%}",
 }
 
 
