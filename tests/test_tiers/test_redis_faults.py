@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 
 import pytest
 
@@ -100,6 +100,33 @@ def test_a_burst_gets_its_connections_and_leaves_only_a_pool_behind(redis, disco
     with ThreadPoolExecutor(together.parties) as pool:
         assert set(pool.map(ping, range(together.parties))) == {b"+PONG"}
     wait_until(lambda: len(redis.client.client_list()) == 1 + sum(server.lanes.values()))
+
+
+def test_connections_that_are_slow_to_open_count_towards_the_pool(redis, discover, monkeypatch):
+    (server,) = discover(redis.url, redis_timeout=30).servers
+    size, connect = sum(server.lanes.values()), server._pool.get_connection
+    opening, others_have_ended = threading.Barrier(6, timeout=30), threading.Event()
+
+    def connect_slowly():
+        connection = connect()
+        opening.wait()
+        others_have_ended.wait(30)
+        return connection
+
+    def call():
+        with server.wire():
+            pass
+
+    with ThreadPoolExecutor(5) as pool:
+        with ExitStack() as others:
+            for _ in range(size):
+                others.enter_context(server.wire())
+            monkeypatch.setattr(server._pool, "get_connection", connect_slowly)
+            calls = [pool.submit(call) for _ in range(5)]
+            opening.wait()
+        others_have_ended.set()
+    assert not any(each.exception() for each in calls)
+    wait_until(lambda: len(redis.client.client_list()) == 1 + size)
 
 
 def test_a_batch_that_trickles_over_a_slow_link_is_not_a_stuck_worker(proxy):

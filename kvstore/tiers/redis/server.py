@@ -73,29 +73,36 @@ class Server:
 
     @contextmanager
     def wire(self) -> Iterator[Wire]:
-        connection: Any = self._pool.get_connection()
+        # Counted before it connects, which on a busy machine can outlast the other calls.
         with self._lock:
             self._in_use += 1
+        connection: Any = None
         try:
+            connection = self._pool.get_connection()
             wire = Wire(connection._sock, self._url.timeout, self._on_progress)
             yield wire
             wire.finish()
         except BaseException:
             # A reply that is half read must never be taken for the start of the next.
-            connection.disconnect()
+            if connection:
+                connection.disconnect()
             raise
         finally:
-            with self._lock:
-                # Redirects bring other servers' threads here too. Their connections are not kept.
-                if self._in_use > sum(self.lanes.values()):
-                    connection.disconnect()
-                self._in_use -= 1
-                self._pool.release(connection)
+            self._give_back(connection)
 
     def close(self) -> None:
         """Connections that are in use close when their calls end."""
         self.retired = True
         self._pool.disconnect(inuse_connections=False)
+
+    def _give_back(self, connection: Any) -> None:
+        with self._lock:
+            self._in_use -= 1
+            if connection:
+                # Redirects bring other servers' threads here too. Their connections are not kept.
+                if self._in_use >= sum(self.lanes.values()):
+                    connection.disconnect()
+                self._pool.release(connection)
 
     def _record(self, purpose: Purpose, problem: str, refused: bool) -> None:
         self._on_failure(problem)
