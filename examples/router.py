@@ -27,7 +27,7 @@ import kvstore
 Json = dict[str, Any]
 
 # What a token in each tier saves, as a share of computing it. Measure your own.
-DEVICE, HOST, REMOTE = 1.0, 0.8, 0.6
+DEVICE, HOST, DISK, REMOTE = 1.0, 0.8, 0.7, 0.6
 # What each request that is ahead costs, in tokens computed.
 TOKENS_A_REQUEST = 256
 # In seconds.
@@ -118,8 +118,10 @@ def score(found: Json) -> float:
     # The counts all start at the prompt's first block, so each block counts for its best tier.
     device = found["device_blocks"]
     host = max(device, found["host_blocks"])
-    anywhere = max(host, found["num_blocks"])
-    blocks = DEVICE * device + HOST * (host - device) + REMOTE * (anywhere - host)
+    disk = max(host, found.get("disk_blocks", 0))  # An older engine does not say.
+    anywhere = max(disk, found["num_blocks"])
+    blocks = DEVICE * device + HOST * (host - device) + DISK * (disk - host)
+    blocks += REMOTE * (anywhere - disk)
     return float(blocks * found["block_size"] - TOKENS_A_REQUEST * found["load"])
 
 

@@ -1,4 +1,4 @@
-"""A tiered KV cache for LLM inference: device, host memory and Redis.
+"""A tiered KV cache for LLM inference: device, host memory, disk and Redis.
 
 What is public is listed in `__init__.pyi`, exported by a package in `integrations`, or in `v1`.
 All other modules may change in any release.

@@ -15,11 +15,15 @@ from kvstore.core.errors import ConfigError, UnavailableError
 @click.option("--config", "path", metavar="FILE", help="Check this file, not a running service.")
 @click.option("--redis-url", metavar="URL", help="Check this Redis, not a running service.")
 @click.option("--host-memory", metavar="SIZE", help="Check this size, not a running service.")
+@click.option(
+    "--disk-path", metavar="DIR", multiple=True, help="Check this folder, not a running service."
+)
+@click.option("--disk-size", metavar="SIZE", help="The size for --disk-path.")
 @with_client
 def doctor(client: AdminClient, as_json: bool, path: str | None, **flags: Any) -> None:
-    """Check the settings, the memory limit and Redis. Exits with 1 on an error."""
+    """Check the settings, the memory limit, the disk and Redis. Exits with 1 on an error."""
     if path or any(flags.values()):
-        checks = _check_here(path, flags)
+        checks = _check_here(path, {name: value for name, value in flags.items() if value != ()})
     else:
         try:
             checks = client.diagnose()["checks"]

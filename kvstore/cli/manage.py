@@ -9,16 +9,15 @@ from kvstore.cli.options import with_client
 from kvstore.cli.output import progress_bar, report, table
 from kvstore.client.admin_client import AdminClient
 from kvstore.core.mode import Mode
+from kvstore.core.stats import TIERS
 from kvstore.core.text import format_size, printable
-
-_TIERS = ("device", "host", "remote")
 
 
 @click.command()
 @click.argument("namespace", required=False)
 @with_client
 def namespaces(client: AdminClient, as_json: bool, namespace: str | None) -> None:
-    """List the namespaces here and in Redis, or every field of one."""
+    """List the namespaces in every tier, or every field of one."""
     listed = [each for each in client.namespaces()["namespaces"] if namespace in (None, each["id"])]
     if namespace and not listed:
         raise ValueError(f"there is no namespace {namespace!r}")
@@ -30,12 +29,15 @@ def namespaces(client: AdminClient, as_json: bool, namespace: str | None) -> Non
             each["fields"].get("dtype", ""),
             each["fields"]["block_size"],
             format_size(each["host_bytes"]),
+            format_size(each["disk_bytes"]),
             "yes" if each["in_remote"] else "no",
             " ".join(each["engines"]),
         )
         for each in listed
     ]
-    view = table(["id", "model", "revision", "dtype", "block", "host", "redis", "engines"], rows)
+    view = table(
+        ["id", "model", "revision", "dtype", "block", "host", "disk", "redis", "engines"], rows
+    )
     if namespace:
         view = table(["field", "value"], listed[0]["fields"].items())
     report({"namespaces": listed}, as_json, view if listed else "no namespaces")
@@ -56,9 +58,9 @@ def unpin(client: AdminClient, as_json: bool, pin_id: str) -> None:
 @click.option(
     "--tier",
     "tiers",
-    type=click.Choice(_TIERS),
+    type=click.Choice(TIERS),
     multiple=True,
-    help="May be repeated. Defaults to device and host: Redis is shared with other machines.",
+    help="May be repeated. Defaults to device, host and disk: other machines share Redis.",
 )
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @with_client
@@ -73,7 +75,8 @@ def clear(
     """Forget blocks. No Redis key is touched that is not ours."""
     if everything == bool(namespace):
         raise click.UsageError("give --namespace ID or --all")
-    tiers = tiers or _TIERS[:2]
+    if not tiers:  # An older service would refuse the word "disk".
+        tiers = ("device", "host", *["disk"] * bool(client.status()["disk_health"]["drives"]))
     scope = f"namespace {printable(namespace)}" if namespace else "every namespace"
     if not (yes or click.confirm(f"Clear {scope} from {' and '.join(tiers)}?", err=True)):
         raise click.ClickException("nothing was cleared")
@@ -81,8 +84,8 @@ def clear(
     report(
         cleared,
         as_json,
-        f"cleared {cleared['device_pools']} device pools, {cleared['host_blocks']} host blocks"
-        f" and {cleared['remote_values']} Redis values",
+        f"cleared {cleared['device_pools']} device pools, {cleared['host_blocks']} host blocks,"
+        f" {cleared['disk_blocks']} disk blocks and {cleared['remote_values']} Redis values",
     )
 
 
@@ -99,10 +102,15 @@ def mode(client: AdminClient, as_json: bool, mode: str | None) -> None:
 @click.command()
 @click.option("--namespace", metavar="ID", help="Only this namespace.")
 @click.option("--drop", is_flag=True, help="Delete the values that fail.")
+@click.option(
+    "--tier", "tiers", type=click.Choice(TIERS[2:]), multiple=True, help="Defaults to both."
+)
 @with_client
-def verify(client: AdminClient, as_json: bool, namespace: str | None, drop: bool) -> None:
-    """Read every value of ours in Redis and check it. Exits with 1 if bad ones remain."""
-    steps = client.verify(namespace, drop)
+def verify(
+    client: AdminClient, as_json: bool, namespace: str | None, drop: bool, tiers: tuple[str, ...]
+) -> None:
+    """Read and check every value of ours on disk and in Redis. Exits with 1 if bad ones remain."""
+    steps = client.verify(namespace, drop, tiers or TIERS[2:])
     totals = next(steps)
     if as_json:
         totals = (deque(steps, maxlen=1) or [totals])[0]

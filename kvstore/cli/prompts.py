@@ -21,14 +21,14 @@ _timeout = duration_option("--timeout", "30s", "How long to fetch for.")
 @click.command()
 @with_prompt
 def lookup(client: AdminClient, prompt: GivenPrompt, as_json: bool) -> None:
-    """Count a prompt's leading blocks on the device, in host memory and in Redis."""
+    """Count a prompt's leading blocks on the device, in host memory, on disk and in Redis."""
     found = client.lookup(**prompt.chain)
     report(
         asdict(found) | {"num_tokens": found.num_tokens},
         as_json,
         f"{found.num_blocks} of {found.total_blocks} blocks are stored ({found.num_tokens} tokens)",
         f"leading blocks: {found.device_blocks} on the device, {found.host_blocks} in host memory,"
-        f" {found.num_blocks} in host memory or Redis",
+        f" {found.disk_blocks} on disk, {found.num_blocks} in host memory, on disk or in Redis",
     )
 
 
@@ -50,7 +50,7 @@ def prefetch(client: AdminClient, prompt: GivenPrompt, as_json: bool, **options:
         as_json,
         f"{done.num_blocks} of {done.total_blocks} blocks are in the {done.tier} tier"
         f" ({done.reason}): {done.from_device} from the device, {done.from_host} from the host,"
-        f" {done.from_remote} from Redis",
+        f" {done.from_disk} from disk, {done.from_redis} from Redis",
         *([f"they did not reach the device: {done.detail}"] if done.detail else []),
     )
 

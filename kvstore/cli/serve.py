@@ -19,7 +19,7 @@ def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
             {"is_flag": True} if field.annotation is bool else {"metavar": "VALUE"}
         )
         flag = "--" + name.replace("_", "-")
-        option = click.option(flag, default=None, multiple=name == "listen", help=text, **kind)
+        option = click.option(flag, default=None, multiple=field.default == (), help=text, **kind)
         command = option(command)
     return command
 
@@ -27,7 +27,8 @@ def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
 @click.command()
 @click.option("--config", "path", metavar="FILE", help="A YAML file of settings.")
 @_setting_flags
-def serve(path: str | None, listen: tuple[str, ...], **flags: Any) -> None:
+def serve(path: str | None, **flags: Any) -> None:
     """Run the node service. Flags override KVSTORE_* variables, which override the file."""
-    server.serve(CacheConfig.load(path, listen=listen or None, **flags))
+    given = {name: value for name, value in flags.items() if value != ()}
+    server.serve(CacheConfig.load(path, **given))
     server.leave(0)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -62,8 +63,8 @@ def top(client: AdminClient, as_json: bool, interval: float, count: int | None) 
 
 def _render(now: Status, before: Status | None) -> RenderableType:
     redis, prefetches, writes = now["redis"], now["prefetches"], now["writes"]
-    advice = now["advice"]
-    tiers = ["device", "host", *(["remote"] if redis["url"] else [])]
+    advice, disk = now["advice"], now["disk_health"]
+    tiers = ["device", "host", *["disk"] * bool(disk["drives"]), *["remote"] * bool(redis["url"])]
     parts: list[RenderableType] = [
         line(
             f"kvstore {now['version']}, mode {now['mode']}, up {now['uptime_seconds']:.0f} s,"
@@ -76,6 +77,7 @@ def _render(now: Status, before: Status | None) -> RenderableType:
             [_tier_row(tier, now, before) for tier in tiers],
         ),
         "",
+        *_disk_lines(disk),
         line(f"redis       {_health(redis)}", "red" if redis["problem"] else ""),
         line(
             f"prefetches  {prefetches['running']} running, {_counts(prefetches['outcomes'])},"
@@ -138,6 +140,24 @@ def _tier_row(tier: str, now: Status, before: Status | None) -> list[object]:
         traffic("written_bytes"),
         count("evicted_blocks") if local else "-",
     ]
+
+
+def _disk_lines(disk: Status) -> Iterator[RenderableType]:
+    for drive in disk["drives"]:
+        state = drive["state"] if drive["state"] in ("up", "loading") else drive["state"].upper()
+        problem = f" ({drive['problem']})" if drive["problem"] else ""
+        used = f"{format_size(drive['used_bytes'])} of {format_size(drive['capacity_bytes'])}"
+        yield line(
+            f"disk        {drive['path']} {state}{problem}, {used}", "red" if problem else ""
+        )
+    if disk["drives"]:
+        left, budget = disk["write_budget_left_bytes"], disk["write_budget_bytes"]
+        tight = " (tight)" if disk["write_budget_is_tight"] else ""
+        yield line(
+            f"            {format_size(left)} left of {format_size(budget)} a day{tight},"
+            f" {disk['errors']} errors, {disk['checksum_failures']} checksum failures"
+        )
+        yield line(f"            blocks dropped: {_counts(disk['dropped_blocks'])}")
 
 
 def _health(redis: Status) -> str:

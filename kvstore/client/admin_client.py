@@ -44,8 +44,12 @@ class AdminClient(Client):
     def set_mode(self, mode: Mode) -> Reply:
         return to_plain(self._call(self._admin.SetMode, pb.SetModeRequest(mode=MODE_TO_WIRE[mode])))
 
-    def verify(self, namespace_id: str | None, drop: bool) -> Iterator[Reply]:
-        request = pb.VerifyRequest(namespace_id=namespace_id, drop=drop)
+    def verify(
+        self, namespace_id: str | None, drop: bool, tiers: Iterable[str] = ()
+    ) -> Iterator[Reply]:
+        request = pb.VerifyRequest(
+            namespace_id=namespace_id, drop=drop, tiers=[TIER_TO_WIRE[tier] for tier in tiers]
+        )
         return map(to_plain, self._stream(self._admin.Verify, request, _SCANS_REDIS))
 
     def explain(self, **chain: Any) -> Reply:

@@ -42,8 +42,8 @@ class Listener:
     on_clear: Callable[[], None] = lambda: None
     # Gives how many of a chain's leading blocks the device has.
     count_device: Callable[[Iterator[bytes]], int] = lambda _: 0
-    # Blocks that were tracked have left host memory. Each key follows its label.
-    on_evicted: Callable[[list[bytes]], None] = lambda _: None
+    # Blocks that were tracked have left host memory, or the disk. See Evicted in session.proto.
+    on_evicted: Callable[[list[bytes], bool], None] = lambda *_: None
 
 
 class HostLease:
@@ -59,7 +59,7 @@ class HostLease:
         self._firsts: list[int] = []
         self._offsets: list[list[int]] = []
         self.num_blocks = 0
-        self.from_remote = 0
+        self.from_remote = self.from_disk = 0
         # Whether the service was asked for only the start of the chain.
         self._cut_short = False
         # Set last, so a reader that sees it also sees every offset.
@@ -95,6 +95,7 @@ class HostLease:
             for offsets, places in zip(self._offsets, reply.places, strict=True):
                 offsets += places.offsets
             self.num_blocks, self.from_remote = reply.num_blocks, reply.from_remote
+            self.from_disk = reply.from_disk
             reason = reason_from_wire(reply.reason)
             at_limit = self._cut_short and reason is Reason.COMPLETE
             self.reason = Reason.CAPACITY if at_limit else reason
@@ -148,7 +149,7 @@ class Link:
         welcome = channel.welcome
         self.boot_id: str = welcome.boot_id
         self.arena_bytes: int = welcome.arena_bytes
-        self.mode, self.require_salt = Mode.ON, False
+        self.mode, self.require_salt, self.has_disk = Mode.ON, False, False
         self.ranks_replaced = 0
         self._max_keys: int | None = None
         self._counting_paid_off = 0.0
@@ -255,14 +256,15 @@ class Link:
         shards: Sequence[Shard],
         span: Span,
         label: bytes,
+        on_disk: bool,
         on_tracked: Callable[[list[int]], None],
     ) -> None:
-        """`on_tracked` gets the positions of the blocks that every shard has in host memory."""
+        """`on_tracked` gets the positions of the blocks that every shard has in that tier."""
 
         def on_reply(reply: pb.Tracked | Exception) -> None:
             on_tracked([] if isinstance(reply, Exception) else list(reply.positions))
 
-        track = pb.Track(keys=span.keys, shards=map(_shard, shards), label=label)
+        track = pb.Track(keys=span.keys, shards=map(_shard, shards), label=label, on_disk=on_disk)
         self._channel.request(self._channel.new_id(), on_reply, track=track)
 
     def advise(
@@ -289,6 +291,7 @@ class Link:
             num_blocks=state.num_blocks,
             from_device=state.from_device,
             from_remote=state.from_remote,
+            from_disk=state.from_disk,
             reason=REASON_TO_WIRE[state.reason],
             declined=state.detail,
         )
@@ -313,7 +316,7 @@ class Link:
     def _apply(self, settings: pb.Settings | Exception) -> None:
         if not isinstance(settings, Exception):
             self.mode = MODE_FROM_WIRE.get(settings.mode, Mode.OFF)
-            self.require_salt = settings.require_salt
+            self.require_salt, self.has_disk = settings.require_salt, settings.has_disk
             self._max_keys = settings.max_request_keys or None
 
     def _within_limit(self, span: Span) -> Span:
@@ -336,7 +339,7 @@ class Link:
         elif kind == "rank_replaced":
             self.ranks_replaced += 1
         elif kind == "evicted":
-            self._listener.on_evicted(list(body.keys))
+            self._listener.on_evicted(list(body.keys), body.on_disk)
         elif kind == "order":
             span, prompt = Span(list(body.keys), None, body.salted), prompt_from_wire(body.prompt)
             deadline = time.monotonic() + body.timeout_seconds

@@ -40,7 +40,7 @@ class Client(BaseClient):
         timeout: float | None = None,
         **chain: Unpack[Chain],
     ) -> LookupResult:
-        """The leading blocks on the device, in host memory, and in host memory or Redis."""
+        """The leading blocks on the device, in host memory, on disk, and in all but the device."""
         fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
         request = cache_pb2.LookupRequest(**fields)
         return calls.lookup_result(self._call(self._cache.Lookup, request, request.timeout_seconds))

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, PrivateAttr, ValidationError, model_validator
 from kvstore.config.engine import AttachSettings, BlockSettings, PoolSettings
 from kvstore.config.server import AccessSettings, LimitSettings, ReportSettings
 from kvstore.config.sources import read_environment, read_yaml
-from kvstore.config.tiers import HostSettings, RedisSettings
+from kvstore.config.tiers import DiskSettings, HostSettings, RedisSettings
 from kvstore.core.errors import ConfigError
 from kvstore.core.fingerprint import fingerprint_files
 from kvstore.core.memory import memory_limit
@@ -25,7 +25,7 @@ _DEFAULT_HOST_RATIO = 2.0
 # vLLM's settings that have another name here.
 _STAND_INS = {
     "kv_offloading_size": "host_memory",
-    "kv_offloading_backend": "service or redis_url",
+    "kv_offloading_backend": "service, disk_path or redis_url",
     "cpu_kvcache_space_bytes": "kv_cache_memory_bytes",
     "kv_cache_dtype": "cache_dtype",
     "num_gpu_blocks": "num_gpu_blocks_override",
@@ -44,6 +44,7 @@ class CacheConfig(
     LimitSettings,
     AccessSettings,
     RedisSettings,
+    DiskSettings,
     HostSettings,
     AttachSettings,
     PoolSettings,
@@ -124,6 +125,7 @@ class CacheConfig(
         values = dict(self) | {
             "redis_url": self.redis_url and redact_url(self.redis_url),
             "listen": ",".join(self.listen),
+            "disk_path": ",".join(map(str, self.disk_path)),
             "num_gpu_blocks": self.num_gpu_blocks,
             "num_cpu_blocks": self.num_cpu_blocks,
         }

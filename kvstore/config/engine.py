@@ -36,7 +36,7 @@ class BlockSettings(BaseModel):
         "auto", "The device pool's dtype. `auto` is the model's."
     )
     offload_dtype: Annotated[str, BeforeValidator(_offload_dtype)] = for_engine(
-        "auto", "The dtype in host memory and Redis: `int8`, `fp8`, `fp8_e5m2`, or lossless."
+        "auto", "The dtype in host memory and below: `int8`, `fp8`, `fp8_e5m2`, or lossless."
     )
     kv_scales: Path | None = for_engine(
         None, "Scales from `kvstore calibrate`, or a calibrated checkpoint's file or folder."

@@ -1,7 +1,9 @@
 """The kinds of value that settings take, read from what people type."""
 
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -40,6 +42,17 @@ def _address(value: object) -> str:
 
 def addresses(value: Any) -> tuple[str, ...]:
     return tuple(map(_address, value if isinstance(value, list | tuple) else str(value).split(",")))
+
+
+def folders(value: Any) -> tuple[Path, ...]:
+    """A comma or a colon parts two folders only if the second starts with / or ~."""
+    texts: list[str] = []
+    for each in value if isinstance(value, list | tuple) else [value]:
+        text = os.fspath(each) if isinstance(each, os.PathLike) else each
+        if not (isinstance(text, str) and text.strip() and text.isprintable()) or "://" in text:
+            raise ValueError(f"{each!r} is not a folder on this machine")
+        texts += re.split(r"\s*[,:]\s*(?=[/~])", text) if text is each else [text]
+    return tuple(Path(os.path.abspath(os.path.expanduser(text))) for text in texts)
 
 
 Count = Annotated[int, BeforeValidator(not_bool), Field(gt=0)]

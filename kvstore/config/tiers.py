@@ -1,14 +1,16 @@
 """The service's tiers. A new tier adds a class here, and a base to CacheConfig."""
 
+from itertools import permutations
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from kvstore.config.fields import (
     Count,
     Seconds,
     Size,
+    folders,
     for_engine,
     for_service,
     matching,
@@ -16,9 +18,11 @@ from kvstore.config.fields import (
     setting,
 )
 from kvstore.core.policy.choice import POLICIES
-from kvstore.core.text import parse_duration, redact_url
+from kvstore.core.text import format_size, parse_duration, redact_url
 
 _REDIS_SCHEMES = ("redis://", "rediss://", "redis+sentinel://", "rediss+sentinel://", "unix://")
+_LEAST_DISK_SHARE = 64 << 10
+_MOST_DISK_PATHS = 32
 
 
 def _redis_url(url: str) -> str:
@@ -38,9 +42,45 @@ class HostSettings(BaseModel):
     hint_ttl: Seconds = for_service(30.0, "How long blocks fetched on a hint stay pinned.")
 
 
+class DiskSettings(BaseModel):
+    disk_path: Annotated[tuple[Path, ...], BeforeValidator(folders)] = for_service(
+        (), "A folder for the disk tier. Give one on each drive to spread the load."
+    )
+    disk_size: Annotated[Size, Field(le=1 << 50)] | None = for_service(
+        None, "The most that the disk tier takes, shared equally among its folders."
+    )
+    disk_write_budget: Size | None = for_service(
+        None, "The most written to disk in 24 hours. Defaults to 3 x `disk_size`, or 1 TiB if more."
+    )
+    disk_timeout: Seconds = for_service(
+        2.0, "A drive is not used while one read or write of it has taken longer than this."
+    )
+    disk_threads: Annotated[Count, Field(le=64)] = for_service(
+        4, "Threads that read from each drive at once. As many again write."
+    )
+
+    @model_validator(mode="after")
+    def _check_disk(self) -> Self:
+        paths = self.disk_path
+        if bool(paths) != bool(self.disk_size):
+            raise ValueError("disk_path and disk_size are needed together")
+        if len(paths) > _MOST_DISK_PATHS:
+            raise ValueError(f"disk_path has {len(paths)} folders: give {_MOST_DISK_PATHS} at most")
+        if self.disk_size and self.disk_size < (least := _LEAST_DISK_SHARE * len(paths)):
+            raise ValueError(
+                f"disk_size is {format_size(self.disk_size)}, and the least is"
+                f' {format_size(least)}: give it a unit, as in "500GiB"'
+            )
+        for one, other in permutations(paths, 2):
+            if one.is_relative_to(other):
+                relation = "twice" if one == other else f"and {str(other)!r}, which holds it"
+                raise ValueError(f"disk_path names {str(one)!r} {relation}")
+        return self
+
+
 class RedisSettings(BaseModel):
     redis_url: Annotated[str, AfterValidator(_redis_url)] | None = setting(
-        None, "The remote tier. If unset, there are two tiers.", "service", secret=True
+        None, "The remote tier, which machines share.", "service", secret=True
     )
     redis_password_file: Path | None = for_service(None, "A file that holds Redis's password.")
     redis_sentinel_password_file: Path | None = for_service(None, "The same for the Sentinels.")
@@ -55,6 +95,6 @@ class RedisSettings(BaseModel):
         2, "Connections that read from each server at once. As many again write."
     )
     max_write_queue: Size | None = for_service(
-        None, "Bytes that may wait to be written to Redis. Defaults to a quarter of the arena."
+        None, "Bytes that may wait for the disk, or for Redis. Defaults to a quarter of the arena."
     )
     drain_timeout: Seconds = setting(10.0, "How long pending writes get at shutdown.", "both")

@@ -39,7 +39,7 @@ class NotFoundError(KVStoreError, LookupError):
 
 
 class UnavailableError(KVStoreError):
-    """The service or its Redis cannot be reached, or did not answer in time."""
+    """The service, its disk or its Redis cannot be reached, or did not answer in time."""
 
 
 class LimitError(KVStoreError):

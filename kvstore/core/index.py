@@ -15,7 +15,17 @@ _table_numbers = count()
 class Block(Entry):
     """A slot in use. It starts pinned and unlisted, and is freed once it is neither."""
 
-    __slots__ = ("children", "parent", "parked", "pins", "size", "slot", "table", "used_at")
+    __slots__ = (
+        "children",
+        "parent",
+        "parked",
+        "pins",
+        "size",
+        "slot",
+        "table",
+        "used_at",
+        "was_hit",
+    )
 
     def __init__(self, slot: int, size: int) -> None:
         super().__init__()
@@ -28,6 +38,7 @@ class Block(Entry):
         # Out of the policy's hands, until it is used or can be evicted.
         self.parked = True
         self.used_at = 0.0
+        self.was_hit = False
 
 
 class Table:

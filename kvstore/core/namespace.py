@@ -14,7 +14,7 @@ _MAX_DESCRIPTION_BYTES = 64 << 10
 class Namespace:
     """A set of text fields, named by their fingerprint.
 
-    One with a `private` field belongs to a single engine, and its blocks never go to Redis.
+    One with a `private` field belongs to a single engine, and its blocks never leave host memory.
     """
 
     def __init__(self, fields: Mapping[str, str]) -> None:

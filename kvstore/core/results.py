@@ -23,6 +23,7 @@ class LookupResult:
     block_size: int
     device_blocks: int = 0
     host_blocks: int = 0
+    disk_blocks: int = 0
 
     @property
     def num_tokens(self) -> int:
@@ -32,6 +33,9 @@ class LookupResult:
 @dataclass(frozen=True, kw_only=True)
 class PrefetchResult:
     """`num_blocks` leading blocks are ready in `tier`. `reason` is None until the end.
+
+    They came `from_device`, `from_host` or `from_remote`, which is all below host memory.
+    `from_disk` and `from_redis` are that last count's two parts.
 
     If a router's prefetch to the device ended in the host tier, `detail` says why.
     """
@@ -44,7 +48,12 @@ class PrefetchResult:
     from_device: int = 0
     from_host: int = 0
     from_remote: int = 0
+    from_disk: int = 0
     detail: str = ""
+
+    @property
+    def from_redis(self) -> int:
+        return self.from_remote - self.from_disk
 
     @property
     def num_tokens(self) -> int:

@@ -7,18 +7,21 @@ from prometheus_client import Histogram
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
-TIERS = ("device", "host", "remote")
+TIERS = ("device", "host", "disk", "remote")
 TIER_COUNTS = ("queried_blocks", "hit_blocks", "read_bytes", "written_bytes", "evicted_blocks")
 TIER_GAUGES = ("capacity_bytes", "used_bytes", "pinned_bytes", "blocks")
-WRITE_FAILED = "redis_error"
+# Why a lower tier did not take a block. After a refusal, it is offered again only if it is hit.
+REDIS_FAILED, DISK_FAILED = "redis_error", "disk_error"
+OVER_BUDGET, NO_ROOM = REFUSALS = "write_budget", "no_room"
 # "engine" covers saves that an engine gave up before they reached us.
-DROP_CAUSES = ("engine", "queue_full", WRITE_FAILED)
+DROP_CAUSES = ("engine", "queue_full", REDIS_FAILED)
+DISK_DROP_CAUSES = ("queue_full", DISK_FAILED, *REFUSALS)
 
 
 def _latency() -> Histogram:
     return Histogram(
         "kvstore_operation_seconds",
-        "How long lookups, prefetches and batches of Redis traffic take.",
+        "How long lookups, prefetches and batches of disk and Redis traffic take.",
         ["operation", "tier"],
         buckets=_BUCKETS,
         registry=None,
@@ -29,9 +32,12 @@ def _latency() -> Histogram:
 class Stats:
     device: Counter[str] = field(default_factory=Counter)
     host: Counter[str] = field(default_factory=Counter)
+    # Beside the tier's counts, it has "errors" and "checksum_failures".
+    disk: Counter[str] = field(default_factory=Counter)
     remote: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
+    dropped_by_disk: Counter[str] = field(default_factory=Counter)
     advice: Counter[str] = field(default_factory=Counter)
     wasted_prefetches: int = 0
     lower_errors: int = 0

@@ -1,9 +1,10 @@
 """What the service asks of its tiers. A new tier below host memory implements `LowerTier`."""
 
+import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kvstore.core.errors import UnavailableError
 from kvstore.core.index import Block, Index, Table
@@ -20,10 +21,29 @@ class HostMemory(Protocol):
     def table(self, namespace: Namespace) -> Table: ...
     def reserve(self, namespace: Namespace) -> Block | None: ...
     def view(self, block: Block, namespace: Namespace) -> memoryview: ...
+    def is_promising(self, block: Block) -> bool: ...
     def release(self, blocks: Sequence[Block], used: bool = False) -> None: ...
     def publish(
         self, block: Block, namespace: Namespace, key: bytes, parent: bytes | None
     ) -> Block: ...
+
+
+class Outgoing(NamedTuple):
+    """A batch of blocks on its way down."""
+
+    keys: Sequence[bytes]
+    data: Sequence[memoryview]
+    # The key of the block without which each is of no use, if there is one.
+    parents: Sequence[bytes | None]
+    # Whether the block at a position is likely to be asked for again.
+    is_promising: Callable[[int], bool]
+
+
+class Straggler(NamedTuple):
+    """Part of a read that hangs, and may write to these positions' memory until it is `done`."""
+
+    positions: Sequence[int]
+    done: "asyncio.Future[Any]"
 
 
 class LowerTier(Protocol):
@@ -33,8 +53,9 @@ class LowerTier(Protocol):
     UnavailableError. `place` says how urgent a question is, and who asks it.
     """
 
-    # What messages call it.
+    # What messages call it, and which of the `TIERS` it is.
     name: str
+    level: str
     # How many reads may run at once.
     width: int
 
@@ -47,7 +68,7 @@ class LowerTier(Protocol):
         """Whether only a restart of the service can help."""
 
     def status(self) -> dict[str, Any]:
-        """Its `url`, whether it is `healthy`, any `problem`, and `round_trip_seconds`."""
+        """Whether it is `healthy`, any `problem`, and the rest of its message in status.proto."""
 
     async def count_leading(self, namespace: Namespace, keys: Sequence[bytes], place: Place) -> int:
         """How many of these blocks it has before the first gap."""
@@ -67,16 +88,14 @@ class LowerTier(Protocol):
         into: Sequence[memoryview],
         report: Callable[[int, bool], None],
         interrupt: "Interrupt",
-    ) -> None:
+    ) -> list[Straggler]:
         """Calls `report(position, is_sound)` from any thread. A block with no report is a miss.
 
-        Once it has returned, it writes to `into` no more.
+        Once it has returned, only its stragglers write to `into`.
         """
 
-    async def write(
-        self, namespace: Namespace, keys: Sequence[bytes], blocks: Sequence[memoryview]
-    ) -> list[int]:
-        """Returns the positions of the blocks that it may not hold."""
+    async def write(self, namespace: Namespace, blocks: Outgoing) -> dict[int, str]:
+        """Returns the positions of the blocks that it may not hold, each with its cause."""
 
     async def namespaces(self) -> list[Namespace]:
         """Those that it can describe."""
@@ -88,9 +107,19 @@ class LowerTier(Protocol):
         """One namespace or all. Returns the number of values deleted."""
 
     def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
-        """Check every value's checksum. Yields running totals, with VerifyResponse's fields."""
+        """Check every value's checksum. Yields each batch's counts, as VerifyResponse's fields."""
 
     def close(self) -> None: ...
+
+
+class LocalTier(LowerTier, Protocol):
+    """A lower tier that is this node's alone, and so knows what it holds without asking."""
+
+    # Each hears of every block that leaves: its namespace's id as a number, and its key's XXH3-64.
+    watchers: set[Callable[[int, int], None]]
+
+    def holds(self, namespace: Namespace, keys: Sequence[bytes]) -> list[bool]: ...
+    def count_blocks(self, namespace_id: str | None = None) -> int: ...
 
 
 class Interrupt:

@@ -51,6 +51,10 @@ class Waiting:
         return sum(each.from_remote for each in (self.hint, self.lease) if each)
 
     @property
+    def from_disk(self) -> int:
+        return sum(each.from_disk for each in (self.hint, self.lease) if each)
+
+    @property
     def obtainable(self) -> int:
         """In keys. A hint that ran out of room or time has not learnt where the hit ends."""
         found_the_end = self.hint and self.hint.reason is Reason.MISS

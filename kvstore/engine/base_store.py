@@ -81,16 +81,17 @@ class BaseStore:
         """The leading blocks of every rank. Each tier's count includes those above it."""
         timeout = check_timeout(timeout, self.config.service_timeout)
         span, attachment = self._core.span(keys), self._core.attachment
-        on_device = in_host = below = 0
+        on_device = in_host = on_disk = below = 0
         if attachment.mode is not Mode.OFF:
             on_device = self._held_on_device(span)
             if on_device < len(span) and (link := attachment.link):
                 with suppress(KVStoreError):
                     found = _start_find(link, span.cut(on_device), 0.8 * timeout)(timeout)
-                    in_host, below = found.host_blocks, found.num_blocks
+                    in_host, on_disk, below = found.host_blocks, found.disk_blocks, found.num_blocks
         return LookupResult(
             device_blocks=on_device,
             host_blocks=on_device + in_host,
+            disk_blocks=on_device + max(in_host, on_disk),
             num_blocks=on_device + below,
             total_blocks=len(span),
             block_size=self.config.block_size,

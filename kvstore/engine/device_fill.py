@@ -41,7 +41,7 @@ class Placement(Protocol):
 
 
 class DeviceFill:
-    """Copies each batch up while the next comes from Redis. All calls need the engine's lock.
+    """Copies each batch up while the next comes from below. All calls need the engine's lock.
 
     `on_change` is called when `num_blocks` has grown, and when the fill has ended.
     """
@@ -144,4 +144,5 @@ class DeviceFill:
             from_device=ready - from_host - from_remote,
             from_host=from_host,
             from_remote=from_remote,
+            from_disk=min(lease.from_disk if lease else 0, from_remote),
         )

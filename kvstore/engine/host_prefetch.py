@@ -83,6 +83,7 @@ class HostPrefetch(Prefetch[Hit]):
             reason=self.reason,
             from_host=from_host,
             from_remote=ready - from_host,
+            from_disk=min(lease.from_disk if lease else 0, ready - from_host),
         )
 
     def _on_progress(self) -> None:

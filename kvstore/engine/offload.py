@@ -65,7 +65,10 @@ class Offload:
         spec, config = self._spec, self._config
         if self.fields:
             scales = f"the scales in {config.kv_scales}" if config.kv_scales else "computed scales"
-            _once(f"host memory and Redis hold {config.offload_dtype} with {scales}", spec.model)
+            _once(
+                f"host memory and the tiers below it hold {config.offload_dtype} with {scales}",
+                spec.model,
+            )
         narrow = config.cache_dtype not in ("auto", "float32", spec.dtype)
         if narrow and DTYPES[spec.dtype][1] > 1:
             _once(f"the pool holds {config.cache_dtype}, not {spec.dtype}", spec.model)

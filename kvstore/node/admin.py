@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from typing import Any
 
@@ -10,33 +11,41 @@ from kvstore.core.index import Block, Table
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
+from kvstore.core.tiers import LowerTier
 from kvstore.core.turns import Callers, Place
 from kvstore.node.engines import Target
 from kvstore.node.fetch import Query
 from kvstore.node.hint import Hint
 from kvstore.node.node import Node
 from kvstore.node.status import describe_pin
-from kvstore.node.targets import find_namespace, remote_namespaces
+from kvstore.node.targets import find_namespace
 
 log = logging.getLogger(__name__)
 
 _MAX_PIN_SECONDS = 366 * 86400
 _MAX_PINS = 4096
+_BAD_KEYS_NAMED = 100
+_SETTING_OF = {"disk": "disk_path", "remote": "redis_url"}
 
 
 async def list_namespaces(node: Node) -> list[dict[str, Any]]:
-    in_remote = set(await remote_namespaces(node))
+    disk, remote = node.lower.disk, node.lower.remote
+    in_remote = set(await remote.namespaces() if remote else ())
+    known = {*in_remote, *(await disk.namespaces() if disk else ())}
     node.forget_idle_namespaces()
     engines = node.engines.by_name.values()
     listed = []
-    for namespace in sorted(in_remote | set(node.host.tables), key=lambda ns: (ns.model, ns.id)):
+    for namespace in sorted(known | set(node.host.tables), key=lambda ns: (ns.model, ns.id)):
         blocks = len(node.host.tables.get(namespace, Table()).blocks)
+        on_disk = disk.count_blocks(namespace.id) if disk else 0
         listed.append(
             {
                 "id": namespace.id,
                 "fields": dict(namespace.fields),
                 "host_blocks": blocks,
                 "host_bytes": blocks * namespace.slot_bytes,
+                "disk_blocks": on_disk,
+                "disk_bytes": on_disk * namespace.block_bytes,
                 "in_remote": namespace in in_remote,
                 "engines": [engine.name for engine in engines if namespace in engine.namespaces],
             }
@@ -86,7 +95,8 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
 
     # A save meanwhile would copy old blocks from a tier above to one that is cleared already.
     with node.saves_paused(concerns):
-        values = await _clear_lower(node, namespace_id) if "remote" in tiers else 0
+        named = [tier for tier in reversed(node.lower.tiers) if tier.level in tiers]
+        erased = {tier.level: await _clear_lower(node, tier, namespace_id) for tier in named}
         blocks = _clear_host(node, concerns) if "host" in tiers else 0
         engines = [each for each in node.engines.by_name.values() if each.has_device_pool]
         ranks = [rank for engine in engines for rank in engine.ranks.values()]
@@ -95,21 +105,24 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
         ]
         for rank in pools:
             rank.control.clear_pool()
-    cleared = {"device_pools": len(pools), "host_blocks": blocks, "remote_values": values}
+    cleared = {
+        "device_pools": len(pools),
+        "host_blocks": blocks,
+        "disk_blocks": erased.get("disk", 0),
+        "remote_values": erased.get("remote", 0),
+    }
     log.info("cleared %s: %s", namespace_id or "every namespace", cleared)
     return cleared
 
 
-async def _clear_lower(node: Node, namespace_id: str | None) -> int:
-    if not (node.lower and node.writer):
-        return 0
-    if not node.lower.usable:  # Before the blocks that wait to be written are given up.
-        raise UnavailableError(f"{node.lower.name} is down: {node.lower.status()['problem']}")
-    if not await node.writer.drain(node.config.drain_timeout):
-        raise UnavailableError(
-            f"earlier writes to {node.lower.name} are still under way: try again"
-        )
-    return await node.lower.erase(namespace_id)
+async def _clear_lower(node: Node, tier: LowerTier, namespace_id: str | None) -> int:
+    assert node.writer
+    # Before the blocks that wait to be written are given up.
+    if not tier.usable and (problem := tier.status()["problem"]):
+        raise UnavailableError(f"{tier.name} is down: {problem}")
+    if not await node.writer.of[tier].drain(node.config.drain_timeout):
+        raise UnavailableError(f"earlier writes to {tier.name} are still under way: try again")
+    return await tier.erase(namespace_id)
 
 
 def _clear_host(node: Node, concerns: Callable[[Namespace], bool]) -> int:
@@ -120,13 +133,23 @@ def _clear_host(node: Node, concerns: Callable[[Namespace], bool]) -> int:
     return blocks
 
 
-async def verify(node: Node, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
-    """Running totals, from the first to the last."""
-    if node.lower is None:
-        raise ConflictError("this service has no redis_url, and host memory has no checksums")
+async def verify(
+    node: Node, namespace_id: str | None, drop: bool, tiers: Collection[str]
+) -> AsyncIterator[dict[str, Any]]:
+    """Running totals over those of these tiers that the node has, or else over its lowest."""
+    every = node.lower.tiers
+    if not (named := [each for each in every if each.level in tiers] if tiers else every[-1:]):
+        settings = " or ".join(_SETTING_OF[tier] for tier in tiers or _SETTING_OF)
+        raise ConflictError(f"this service has no {settings}, and host memory has no checksums")
     await _check_exists(node, namespace_id)
-    async for totals in node.lower.verify(namespace_id, drop):
-        yield totals
+    totals: Counter[str] = Counter()
+    bad_keys: list[str] = []
+    yield {}
+    for tier in named:
+        async for counts in tier.verify(namespace_id, drop):
+            bad_keys = [*bad_keys, *counts.pop("bad_keys")][:_BAD_KEYS_NAMED]
+            totals.update(counts)
+            yield {**totals, "bad_keys": bad_keys}
 
 
 async def _check_exists(node: Node, namespace_id: str | None) -> None:
@@ -134,5 +157,7 @@ async def _check_exists(node: Node, namespace_id: str | None) -> None:
         if namespace_id is not None:
             await find_namespace(node, namespace_id)
     except NotFoundError:
-        if not (node.lower and namespace_id and await node.lower.has_blocks_of(namespace_id)):
-            raise
+        for tier in node.lower.tiers:
+            if namespace_id and await tier.has_blocks_of(namespace_id):
+                return
+        raise

@@ -1,6 +1,7 @@
 """Why a prompt missed."""
 
 from dataclasses import replace
+from operator import or_
 from typing import Any
 
 from kvstore.core.keys import Recipe, Span
@@ -8,10 +9,11 @@ from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.prompt import Prompt
 from kvstore.core.reach import EVERY_BLOCK, longest_hit
+from kvstore.core.stats import OVER_BUDGET, Stats
 from kvstore.core.turns import Place
 from kvstore.node.engines import Target
 from kvstore.node.node import Node
-from kvstore.node.targets import hash_prompt, remote_namespaces, resolve, with_revision
+from kvstore.node.targets import hash_prompt, resolve, stored_namespaces, with_revision
 
 _MAX_NEIGHBOURS = 64
 # These follow from other fields, so they are named only when nothing else differs.
@@ -26,7 +28,7 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
     neighbours = await _neighbours(node, target, prompt, ours, _tokens(shortest))
     findings = [_describe_end(shortest, ours, several=len(chains) > 1)]
     if node.mode is not Mode.OFF and any(each.reach != EVERY_BLOCK for each in target.namespaces):
-        hit, _ = await node.lookup(target.namespaces, span, node.config.prefetch_timeout)
+        hit, *_ = await node.lookup(target.namespaces, span, node.config.prefetch_timeout)
         if hit < shortest["num_blocks"]:
             findings.append(
                 f"The layer groups together serve only {hit} blocks: a window or a recurrent"
@@ -52,8 +54,11 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
             findings.append("More of it is stored without a salt than with this one.")
     if node.mode is not Mode.ON:
         findings.append(f"The service's mode is {node.mode}.")
-    if node.lower and (problem := node.lower.status()["problem"]):
-        findings.append(f"{node.lower.name} has a problem: {problem}")
+    for tier in node.lower.tiers:
+        if problem := tier.status()["problem"]:
+            findings.append(f"{tier.name.capitalize()} has a problem: {problem}")
+    if node.lower.disk and shortest["disk_blocks"] < shortest["total_blocks"]:
+        findings += _disk_findings(node.lower.disk.status(), node.stats)
     if ours.private:
         findings.append("The engine's namespace is private, so it shares blocks with no other.")
     if len(findings) == 1 and span.keys and not shortest["num_blocks"]:
@@ -67,7 +72,7 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
 async def _neighbours(
     node: Node, target: Target, prompt: Prompt, ours: Namespace, our_tokens: int
 ) -> list[dict[str, Any]]:
-    known = {*await remote_namespaces(node), *node.host.tables} - {*target.namespaces}
+    known = {*await stored_namespaces(node), *node.host.tables} - {*target.namespaces}
     nearest = sorted(
         known, key=lambda ns: (ns.model != ours.model, len(ours.differences(ns)), ns.id)
     )
@@ -95,18 +100,31 @@ async def _measure(node: Node, namespace: Namespace, span: Span) -> dict[str, An
     keys = reach.chain(span).keys
     held = bytes(key in in_host for key in keys)
     host_blocks = longest_hit([reach], [held], len(span))
-    if node.lower and not namespace.private:
-        in_remote = await node.lower.has(namespace, keys, Place())
-        held = bytes(here or bool(there) for here, there in zip(held, in_remote, strict=True))
+    disk_blocks = 0
+    for tier in () if namespace.private else node.lower.tiers:
+        below = bytes(map(bool, await tier.has(namespace, keys, Place())))
+        held = bytes(map(or_, held, below))
+        if tier is node.lower.disk:
+            disk_blocks = longest_hit([reach], [below], len(span))
     leading = longest_hit([reach], [held], len(span))
     return {
         "namespace_id": namespace.id,
         "num_blocks": leading,
         "host_blocks": host_blocks,
+        "disk_blocks": disk_blocks,
         "total_blocks": len(held) * reach.stride,
         "block_size": namespace.recipe.block_size,
         "blocks_after_gap": sum(held[leading // reach.stride :]),
     }
+
+
+def _disk_findings(disk: dict[str, Any], stats: Stats) -> list[str]:
+    findings = []
+    if any(drive["state"] == "loading" for drive in disk["drives"]):
+        findings.append("The disk's index is still loading, so its blocks miss for now.")
+    if refused := stats.dropped_by_disk[OVER_BUDGET]:
+        findings.append(f"disk_write_budget has kept {refused} saved blocks off the disk.")
+    return findings
 
 
 def _tokens(chain: dict[str, Any]) -> int:
@@ -118,7 +136,9 @@ def _describe_end(chain: dict[str, Any], namespace: Namespace, several: bool) ->
     if not total:
         return f"The prompt is shorter than one block of {chain['block_size']} tokens."
     if held == total:
-        return f"All {total} blocks are stored, the first {chain['host_blocks']} in host memory."
+        on_disk = f" and {chain['disk_blocks']} on disk" if chain["disk_blocks"] else ""
+        in_host = f"the first {chain['host_blocks']} in host memory"
+        return f"All {total} blocks are stored, {in_host}{on_disk}."
     shard = f", on shard {namespace.fields.get('shard')}" if several else ""
     if layers := namespace.fields.get("layers"):
         shard += f", in layers {layers}"

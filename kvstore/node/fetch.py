@@ -11,12 +11,13 @@ from kvstore.core.namespace import Namespace
 from kvstore.core.reach import EVERY_BLOCK, ceil_div
 from kvstore.core.results import Reason
 from kvstore.core.stats import Stats
-from kvstore.core.tiers import HostMemory, LowerTier
+from kvstore.core.tiers import HostMemory
 from kvstore.core.turns import Place, Seats
 from kvstore.node.engines import Target
 from kvstore.node.survey import Survey, reaches_of
 from kvstore_workers.prefetch import Chain, Prefetcher
-from kvstore_workers.write_back import WriteBack
+from kvstore_workers.stack import Stack
+from kvstore_workers.writers import Writers
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,12 @@ class Query:
 
 @dataclass
 class Fetcher:
-    """What a node's fetches share. `seats` limits those that need the lower tier."""
+    """What a node's fetches share. `seats` limits those that need a lower tier."""
 
     host: HostMemory
-    lower: LowerTier | None
+    lower: Stack
     prefetcher: Prefetcher
-    writer: WriteBack | None
+    writer: Writers | None
     stats: Stats
     seats: "Seats[Fetch]"
     # While it is false, every fetch is a miss.
@@ -89,7 +90,7 @@ class Fetch:
             self.stop(Reason.MISS)
         elif self.num_blocks == len(self.span) or (survey := self._survey()).is_whole:
             self.stop(Reason.COMPLETE)
-        elif not (fetcher.lower and fetcher.lower.usable) or is_private:
+        elif not fetcher.lower.usable or is_private:
             self.stop(Reason.MISS)
         elif self._timeout <= 0:
             self.stop(Reason.TIMEOUT)
@@ -99,7 +100,7 @@ class Fetch:
             for other in displaced:
                 other.stop(Reason.CAPACITY)
             self._timer = asyncio.get_running_loop().call_later(self._timeout, self._time_out)
-            self._asking = fetcher.prefetcher.tasks.start(self._ask(survey, fetcher.lower))
+            self._asking = fetcher.prefetcher.tasks.start(self._ask(survey))
             self._on_progress = on_progress
 
     def blocks(self, start: int = 0) -> list[list[Block]]:
@@ -109,14 +110,13 @@ class Fetch:
 
     @property
     def from_lower(self) -> int:
-        """In keys, for the namespace that took most from the lower tier."""
-        hit, most = self.num_blocks, 0
-        for chain, reach in zip(self.chains, self.reaches.values(), strict=True):
-            if reach.window:
-                most = max(most, ceil_div(hit * chain.from_lower, max(len(chain.blocks), 1)))
-            else:
-                most = max(most, hit - (len(chain.blocks) - chain.from_lower) * reach.stride)
-        return most
+        """In keys, for the namespace that took most from below host memory."""
+        return self._keys_from("disk", "remote")
+
+    @property
+    def from_disk(self) -> int:
+        """Those of `from_lower` for which no namespace needed Redis."""
+        return self.from_lower - self._keys_from("remote")
 
     def stop(self, reason: Reason) -> None:
         """End with the prefix that is ready."""
@@ -127,6 +127,7 @@ class Fetch:
         for pending in (self._timer, self._asking):
             if pending:
                 pending.cancel()
+        self._asking = None
         if not self._grows:
             # A window that lacks a block is of no use, but host memory may have an earlier one.
             if not self._goal or any(len(each.blocks) < len(each.span) for each in self.chains):
@@ -146,6 +147,16 @@ class Fetch:
     def release(self) -> None:
         self.stop(Reason.CANCELLED)
         self._replace_chains([])
+
+    def _keys_from(self, *tiers: str) -> int:
+        hit, most = self.num_blocks, 0
+        for chain, reach in zip(self.chains, self.reaches.values(), strict=True):
+            blocks = sum(chain.sources[tier] for tier in tiers)
+            if reach.window:
+                most = max(most, ceil_div(hit * blocks, max(len(chain.blocks), 1)))
+            else:
+                most = max(most, hit - (len(chain.blocks) - blocks) * reach.stride)
+        return most
 
     def _survey(self) -> Survey:
         return Survey(self._fetcher.host, self._surveyed, self.span)
@@ -171,15 +182,26 @@ class Fetch:
             if writer and not chain.namespace.private:
                 writer.renew(chain.namespace, chain.span.keys[: len(chain.blocks)])
 
-    async def _ask(self, survey: Survey, lower: LowerTier) -> None:
+    async def _ask(self, survey: Survey) -> None:
         """Find the hit's end first, so that nothing is evicted for blocks that are of no use."""
-        await survey.ask_lower(lower, self._place)
-        self._asking = None
+
+        def read_so_far() -> None:
+            """What the disk has need not wait for Redis's answer."""
+            if self._grows and self._asking:
+                self._read_up_to(survey.hit)
+
+        await survey.ask_lower(self._fetcher.lower, self._place, read_so_far)
+        if self._asking:
+            self._asking = None
+            self._read_up_to(survey.hit, Reason.COMPLETE if survey.is_whole else Reason.MISS)
+
+    def _read_up_to(self, hit: int, reason_at_limit: Reason | None = None) -> None:
         if self._grows:
-            self.chains[0].limit = survey.hit
+            for chain in self.chains:
+                chain.limit = hit
         else:
-            self._open_chains(survey.hit)
-        self._on_chain(Reason.COMPLETE if survey.is_whole else Reason.MISS)
+            self._open_chains(hit)
+        self._on_chain(reason_at_limit)
         for chain in self.chains:
             self._fetcher.prefetcher.read(chain)
         self._fetcher.prefetcher.wake()
@@ -189,12 +211,15 @@ class Fetch:
             return
         chains, before = self.chains, self.num_blocks
         self._reason_at_limit = reason_at_limit or self._reason_at_limit
+        if reason_at_limit and self._asking:  # A read has ended the hit, whatever Redis says.
+            self._asking.cancel()
+            self._asking = None
         if self._grows:  # No chain is of use past the end of the shortest.
             limit = min(chain.limit for chain in chains)
             for chain in chains:
                 chain.limit = limit
             self.num_blocks = min(len(chain.blocks) for chain in chains)
-        ended = [chain for chain in chains if len(chain.blocks) >= chain.limit]
+        ended = [each for each in chains if len(each.blocks) >= each.limit and not self._asking]
         if self.num_blocks == len(self.span):
             self.stop(Reason.COMPLETE)
         elif len(ended) == len(chains) or any(map(self._leaves_no_hit, ended)):
@@ -214,11 +239,13 @@ class Fetch:
         self.stop(Reason.TIMEOUT)
 
     def _count(self, chain: Chain, reason: Reason) -> None:
-        stats, from_host = self._fetcher.stats, len(chain.blocks) - chain.from_lower
+        stats, lower = self._fetcher.stats, self._fetcher.lower
         queried = len(self.reaches[chain.namespace].needed(len(self.span)))
         stats.outcomes[reason] += 1
-        stats.host.update(queried_blocks=queried, hit_blocks=from_host)
-        if self._fetcher.lower:
-            stats.remote.update(queried_blocks=queried - from_host, hit_blocks=chain.from_lower)
-        tier = "remote" if self._timer else "host"  # Only one that asks the lower tier has a timer.
-        stats.observe("prefetch", tier, time.monotonic() - self._started)
+        deepest = "host"
+        for level in ("host", *(tier.level for tier in lower.tiers)):
+            getattr(stats, level).update(queried_blocks=queried, hit_blocks=chain.sources[level])
+            # Only a fetch that asks the lower tiers has a timer.
+            deepest = level if self._timer and queried else deepest
+            queried -= chain.sources[level]
+        stats.observe("prefetch", deepest, time.monotonic() - self._started)

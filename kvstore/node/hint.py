@@ -41,7 +41,7 @@ class Hint:
         self._parts: list[Progress] = []
         self._fetch: Fetch | None = None
         # Blocks that we fetched before the engine asked. To it, they were in host memory.
-        self._read_early = 0
+        self._read_early = Progress()
         self._changed = asyncio.Event()
         self._reports_due: asyncio.Timeout | None = None
         self._cancelled = self._released = False
@@ -148,7 +148,7 @@ class Hint:
     def _leave_fetch_to_engine(self) -> None:
         """The engine is fetching now. Our fallback would keep the blocks that it copies pinned."""
         if fetch := self._fetch:
-            self._read_early, self._fetch = fetch.from_lower, None
+            self._read_early, self._fetch = _progress_of(fetch), None
             fetch.release()
 
     async def _fill_host(self, watched: bool) -> Progress:
@@ -160,7 +160,7 @@ class Hint:
         try:
             while not fetch.reason:
                 if watched:
-                    self._set_state("host", Progress(fetch.num_blocks, 0, fetch.from_lower))
+                    self._set_state("host", _progress_of(fetch))
                 await self._changed.wait()
         finally:
             awaits_request = holds.hints.drop(self.name) and not self._released
@@ -172,11 +172,11 @@ class Hint:
             self._keep(chains)
         elif awaits_request:
             holds.add_hint(self.name, chains, self._node.config.hint_ttl)
-        return Progress(fetch.num_blocks, 0, fetch.from_lower, fetch.reason)
+        return _progress_of(fetch)
 
     def _set_state(self, tier: str, part: Progress, detail: str = "") -> None:
         below = max(part.num_blocks - part.from_device, 0)
-        from_remote = min(part.from_remote + self._read_early, below)
+        from_remote = min(part.from_remote + self._read_early.from_remote, below)
         self.state = replace(
             self.state,
             num_blocks=part.num_blocks,
@@ -185,6 +185,7 @@ class Hint:
             from_device=part.from_device,
             from_host=below - from_remote,
             from_remote=from_remote,
+            from_disk=min(part.from_disk + self._read_early.from_disk, from_remote),
             detail=detail,
         )
         self._notify()
@@ -194,6 +195,13 @@ class Hint:
         self._changed = asyncio.Event()
 
 
+def _progress_of(fetch: Fetch) -> Progress:
+    return Progress(fetch.num_blocks, 0, fetch.from_lower, fetch.reason, from_disk=fetch.from_disk)
+
+
 def _shortest(parts: list[Progress]) -> Progress:
     """Among equals, the rank that had to go furthest down."""
-    return min(parts, key=lambda part: (part.num_blocks, -part.from_remote, part.from_device))
+    return min(
+        parts,
+        key=lambda part: (part.num_blocks, -part.from_remote, part.from_disk, part.from_device),
+    )

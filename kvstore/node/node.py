@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 from weakref import WeakSet
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
@@ -16,7 +17,6 @@ from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
 from kvstore.core.text import format_size
-from kvstore.core.tiers import LowerTier
 from kvstore.core.turns import Callers, Party, Place, Seats
 from kvstore.node.engines import Engines
 from kvstore.node.fetch import Fetch, Fetcher
@@ -27,7 +27,8 @@ from kvstore.node.returns import Returns
 from kvstore.node.survey import Survey, reaches_of
 from kvstore.tiers.host.tier import HostTier
 from kvstore_workers.prefetch import Prefetcher
-from kvstore_workers.write_back import WriteBack
+from kvstore_workers.stack import Stack
+from kvstore_workers.writers import Writers
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +39,19 @@ _NAMESPACE_BUDGET = 64 << 20
 _NAMESPACE_OVERHEAD = 1024
 
 
+class Hits(NamedTuple):
+    """The longest hit that all of some namespaces can serve: from any tiers, and from one alone."""
+
+    num_blocks: int
+    host_blocks: int
+    disk_blocks: int
+
+
 class Node:
     """Create it inside the event loop that will use it."""
 
     def __init__(
-        self, config: CacheConfig, open_lower: Callable[[CacheConfig, Stats], LowerTier | None]
+        self, config: CacheConfig, open_lower: Callable[[CacheConfig, Stats], Stack]
     ) -> None:
         size = config.host_memory or DEFAULT_HOST_MEMORY
         check_budget(size)
@@ -57,7 +66,9 @@ class Node:
         self.host = HostTier(size, stats, config.eviction_policy)
         cap = config.max_write_queue or size // 4
         self.writer = (
-            WriteBack(self.host, self.lower, stats, cap, self._is_paused) if self.lower else None
+            Writers(self.host, self.lower, stats, cap, self._is_paused)
+            if self.lower.tiers
+            else None
         )
         prefetcher = Prefetcher(self.host, self.lower, stats, self._writes_hold_room)
         self.tasks, self.seats = prefetcher.tasks, Seats[Fetch](config.max_prefetches)
@@ -74,8 +85,8 @@ class Node:
     @property
     def broken(self) -> bool:
         """Whether only a restart can help."""
-        crashed = self.tasks.crashed or bool(self.writer and self.writer.tasks.crashed)
-        return crashed or bool(self.lower and self.lower.stuck)
+        crashed = self.tasks.crashed or bool(self.writer and self.writer.crashed)
+        return crashed or any(tier.stuck for tier in self.lower.tiers)
 
     def check_fits(self, namespace: Namespace) -> None:
         if namespace.slot_bytes > self.host.size:
@@ -127,18 +138,24 @@ class Node:
         span: Span,
         timeout: float,
         party: Party = Callers.LOOKUPS,
-    ) -> tuple[int, int]:
-        """The longest hit that all these namespaces can serve: from any tier, and from the host."""
+    ) -> Hits:
         if self.mode is Mode.OFF:
-            return 0, 0
-        started, survey = time.monotonic(), Survey(self.host, reaches_of(namespaces), span)
-        in_host = survey.hit
-        if self.lower and not survey.is_whole:
+            return Hits(0, 0, 0)
+        started, reaches, place = time.monotonic(), reaches_of(namespaces), Place(party=party)
+        survey = Survey(self.host, reaches, span)
+        in_host, on_disk = survey.hit, 0
+        # The disk answers from memory, so no timeout needs to cut it short.
+        if self.lower.disk:
+            disk_alone = Survey(None, reaches, span)
+            await disk_alone.ask_lower(Stack(self.lower.disk, None), place)
+            on_disk = disk_alone.hit
+            survey.add(disk_alone)
+        if self.lower.tiers and not survey.is_whole:
             with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await survey.ask_lower(self.lower, Place(party=party))
+                async with asyncio.timeout(started + timeout - time.monotonic()):
+                    await survey.ask_lower(self.lower, place)
         self.stats.observe("lookup", "host", time.monotonic() - started)
-        return survey.hit, in_host
+        return Hits(survey.hit, in_host, on_disk)
 
     def record_request(
         self, namespaces: Sequence[Namespace], span: Span, record: bool = True
@@ -213,27 +230,25 @@ class Node:
         """Stop handing out memory, and give pending writes a bounded time."""
         self.host.sealed, self.fetcher.enabled = True, False
         self.fetcher.abandon(lambda _: True)
-        if self.writer and self.lower:
+        if self.writer:
             await self.writer.finish(self.config.drain_timeout)
-            if left := self.writer.unwritten_blocks:
-                log.warning(
-                    "%d blocks were not written to %s before stopping", left, self.lower.name
-                )
+            for tier, writer in self.writer.of.items():
+                if left := writer.unwritten_blocks:
+                    log.warning("%d blocks were not written to %s before stopping", left, tier.name)
 
     def close(self) -> None:
-        if self.lower:
-            self.lower.close()
+        self.lower.close()
         if self._recorder:
             self._recorder.close(timeout=2)
         self.host.close()
 
-    def _batch_bytes(self, namespace: Namespace, span: Span, writer: WriteBack) -> int:
+    def _batch_bytes(self, namespace: Namespace, span: Span, writer: Writers) -> int:
         held = self.host.table(namespace).blocks
         lacking = sum(key not in held for key in span.keys[:MAX_KEYS])
         return min(lacking, batch_blocks(namespace, self.host, writer)) * namespace.block_bytes
 
     def _reserve_now(
-        self, namespace: Namespace, span: Span, writer: WriteBack | None, ahead: bool = False
+        self, namespace: Namespace, span: Span, writer: Writers | None, ahead: bool = False
     ) -> Reservation | None:
         if self.mode is not Mode.ON or self.host.sealed or self._is_paused(namespace):
             return None

@@ -5,14 +5,14 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.tiers.host.tier import HostTier
 from kvstore_workers.backlog import Receipt
-from kvstore_workers.write_back import WriteBack
+from kvstore_workers.writers import Writers
 
 # Each batch costs a round trip, which the engine overlaps with the copy of the batch before.
 _BATCH_BYTES = 128 << 20
 MAX_KEYS = 4096
 
 
-def batch_blocks(namespace: Namespace, host: HostTier, writer: WriteBack | None) -> int:
+def batch_blocks(namespace: Namespace, host: HostTier, writer: Writers | None) -> int:
     """How many blocks the next reservation may have."""
     # A frozen engine keeps its reservations. So each takes half of what the others have left of
     # half the arena, and once that runs out, only a sliver.
@@ -28,7 +28,7 @@ class Reservation:
     def __init__(
         self,
         host: HostTier,
-        writer: WriteBack | None,
+        writer: Writers | None,
         namespace: Namespace,
         span: Span,
         ahead: bool = False,
@@ -48,7 +48,7 @@ class Reservation:
         self.num_keys = 0
         most = batch_blocks(namespace, host, writer)
         # A chain longer than the arena may evict its own head, once that has been written below.
-        passes_through = writer and not any(map(writer.is_delayed, self._anchors))
+        passes_through = writer and not any(map(writer.lowest.is_delayed, self._anchors))
         spare_ancestors = ahead or (bool(self._anchors) and not passes_through)
         for key in span.keys[:MAX_KEYS]:
             if key not in held:
@@ -65,7 +65,7 @@ class Reservation:
             self.abort()
 
     def commit(self) -> Receipt:
-        """Publish the blocks, and send them on to the lower tier."""
+        """Publish the blocks, and send them on to the lower tiers."""
         if self.stale:
             self.abort()
             return Receipt(0, dropped=len(self.slots))

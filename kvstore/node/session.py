@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from kvstore.core.errors import ConflictError, LimitError
-from kvstore.core.index import Block
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import EVERY_BLOCK
@@ -18,8 +17,9 @@ from kvstore.node.agreement import Verdict
 from kvstore.node.engines import MAX_ADAPTERS, Engine, Rank, RankControl
 from kvstore.node.fetch import Fetch, Query
 from kvstore.node.hint import Hint
-from kvstore.node.node import Node
+from kvstore.node.node import Hits, Node
 from kvstore.node.reservation import Reservation
+from kvstore.node.tracking import DiskTracker, HostTracker
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,7 @@ class Session:
         self._hints: dict[int, Hint] = {}
         # None while the room is still being waited for.
         self._reservations: dict[int, Reservation | None] = {}
-        # Each with the label that the engine gave it.
-        self._tracked: dict[Block, bytes] = {}
-        self._evicted: list[bytes] = []
+        self.in_host, self.on_disk = HostTracker(node, control), DiskTracker(node, control)
         self._pending_adapters: deque[tuple[str, str, str]] = deque(maxlen=MAX_ADAPTERS)
         self._last_engine: Engine | None = None
 
@@ -71,7 +69,7 @@ class Session:
                 return namespace
         raise ConflictError(f"rank {number} is not attached in namespace {expected_id}")
 
-    async def find(self, span: Span, timeout: float) -> tuple[int, int]:
+    async def find(self, span: Span, timeout: float) -> Hits:
         self._node.check_request(len(span), span.salted)
         engine = self._node.engines.named(self.engine_name)
         engine.require_whole()
@@ -164,22 +162,6 @@ class Session:
         else:
             tell(0, Reason.MISS)
 
-    def track(
-        self, namespaces: Sequence[Namespace], keys: Iterable[bytes], label: bytes
-    ) -> list[int]:
-        """The positions of the blocks that all of them have. The engine hears when one leaves."""
-        if not namespaces:
-            raise ValueError("tracking needs a namespace")
-        self._send_evicted()  # Before the reply, which may name the same keys again.
-        self._node.host.watchers.add(self._on_free)
-        tables = [self._node.host.table(namespace).blocks for namespace in namespaces]
-        positions = []
-        for position, key in enumerate(keys):
-            if all(key in table for table in tables):
-                self._tracked.update((table[key], label) for table in tables)
-                positions.append(position)
-        return positions
-
     def report(
         self,
         gauges: Mapping[str, int],
@@ -203,7 +185,8 @@ class Session:
         self._last_engine = engine or self._last_engine
 
     def close(self) -> None:
-        self._node.host.watchers.discard(self._on_free)
+        self.in_host.close()
+        self.on_disk.close()
         for lease_id in [*self._fetches, *self._hints, *self._reservations]:
             self.drop(lease_id)
         kept, ours = self._node.holds.hints, self._hint_name("")
@@ -225,17 +208,6 @@ class Session:
         if reservation:
             reservation.abort()
         return None
-
-    def _on_free(self, block: Block) -> None:
-        if block in self._tracked:
-            if not self._evicted:
-                asyncio.get_running_loop().call_soon(self._send_evicted)
-            self._evicted.append(self._tracked.pop(block) + block.key)
-
-    def _send_evicted(self) -> None:
-        if self._evicted:
-            self._control.evicted(self._evicted)
-            self._evicted = []
 
     def _check_new(self, lease_id: int, span: Span) -> None:
         self._node.check_request(len(span), span.salted)

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from kvstore.core.results import Reason
-from kvstore.core.stats import DROP_CAUSES, TIER_COUNTS, TIER_GAUGES
+from kvstore.core.stats import DISK_DROP_CAUSES, DROP_CAUSES, TIER_COUNTS, TIER_GAUGES
 from kvstore.core.version import __version__
 from kvstore.node.engines import Engine
 from kvstore.node.holds import Pin
@@ -30,17 +30,18 @@ def snapshot(node: Node) -> dict[str, Any]:
         "device": {name: stats.device[name] for name in TIER_COUNTS} | device_use,
         "host": {name: stats.host[name] for name in TIER_COUNTS} | host_use,
         "remote": {name: stats.remote[name] for name in TIER_COUNTS},
-        "redis": (node.lower.status() if node.lower else {})
+        "redis": (node.lower.remote.status() if node.lower.remote else {})
         | {"errors": stats.lower_errors, "checksum_failures": stats.checksum_failures},
+        **_describe_disk(node),
         "prefetches": {
             "running": len(node.seats.seated),
             "outcomes": {reason.value: stats.outcomes[reason] for reason in Reason},
             "wasted": stats.wasted_prefetches,
         },
         "writes": {
-            "queued_bytes": writer.queued_bytes if writer else 0,
+            "queued_bytes": writer.lowest.queued_bytes if writer else 0,
             "max_queued_bytes": writer.cap if writer else 0,
-            "dropped_blocks": {cause: stats.dropped[cause] for cause in DROP_CAUSES},
+            "dropped_blocks": _dropped_blocks(node),
         },
         "advice": {
             "active": len(node.returns.given),
@@ -64,6 +65,31 @@ def describe_pin(name: str, pin: Pin) -> dict[str, Any]:
         "size_bytes": pin.size,
         "seconds_left": max(pin.expiry.when() - asyncio.get_running_loop().time(), 0),
     }
+
+
+def _describe_disk(node: Node) -> dict[str, Any]:
+    if not (disk := node.lower.disk):
+        return {}
+    counts, health = node.stats.disk, disk.status()
+    sizes = ("capacity_bytes", "used_bytes")
+    use = {name: sum(drive[name] for drive in health["drives"]) for name in sizes}
+    health |= {name: counts[name] for name in ("errors", "checksum_failures")}
+    health["dropped_blocks"] = {each: node.stats.dropped_by_disk[each] for each in DISK_DROP_CAUSES}
+    return {
+        "disk": {name: counts[name] for name in TIER_COUNTS}
+        | use
+        | {"blocks": disk.count_blocks()},
+        "disk_health": health,
+    }
+
+
+def _dropped_blocks(node: Node) -> dict[str, int]:
+    """Those that the lowest tier lacks."""
+    stats = node.stats
+    dropped = {cause: stats.dropped[cause] for cause in DROP_CAUSES}
+    if node.lower.disk and not node.lower.remote:
+        dropped |= {cause: stats.dropped_by_disk[cause] for cause in DISK_DROP_CAUSES}
+    return dropped
 
 
 def _describe_engine(node: Node, engine: Engine) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import asyncio
 import math
-from collections.abc import Mapping, Sequence
-from itertools import filterfalse
+from collections.abc import Callable, Mapping, Sequence
+from itertools import filterfalse, product, starmap, zip_longest
+from operator import or_
 
+from kvstore.core.index import Table
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import Reach, longest_hit
 from kvstore.core.tiers import HostMemory, LowerTier
 from kvstore.core.turns import Place
+from kvstore_workers.stack import Stack
 
 Reaches = Mapping[Namespace, Reach]
 
@@ -19,14 +22,15 @@ def reaches_of(namespaces: Sequence[Namespace]) -> Reaches:
 
 
 class Survey:
-    """It knows what host memory holds at once, and pins nothing."""
+    """It knows at once what host memory holds, if it is given the `host`. It pins nothing."""
 
-    def __init__(self, host: HostMemory, reaches: Reaches, span: Span) -> None:
-        self._host, self._reaches, self._num_keys = host, reaches, len(span)
+    def __init__(self, host: HostMemory | None, reaches: Reaches, span: Span) -> None:
+        self._reaches, self._num_keys = reaches, len(span)
+        self._tables = {each: host.table(each) if host else Table() for each in reaches}
         self._chains = {each: reach.chain(span).keys for each, reach in reaches.items()}
         self._held: dict[Namespace, bytearray] = {}
         for namespace, chain in self._chains.items():
-            table = host.table(namespace)
+            table = self._tables[namespace]
             if reaches[namespace].window:
                 self._held[namespace] = bytearray(map(table.blocks.__contains__, chain))
             else:
@@ -42,29 +46,49 @@ class Survey:
         unit = math.lcm(*(reach.stride for reach in self._reaches.values()))
         return self.hit + unit > self._num_keys
 
-    async def ask_lower(self, lower: LowerTier, place: Place) -> None:
-        """If it is cancelled, what it has learnt so far still counts."""
+    def add(self, other: "Survey") -> None:
+        """Count what another survey of the same span has found."""
+        for namespace, theirs in other._held.items():
+            both = zip_longest(self._held[namespace], theirs, fillvalue=0)
+            self._held[namespace] = bytearray(starmap(or_, both))
+
+    async def ask_lower(
+        self, lower: Stack, place: Place, on_news: Callable[[], None] = lambda: None
+    ) -> None:
+        """If it is cancelled, what it has learnt so far still counts.
+
+        `on_news` is called when one tier has made a prefix longer, and another is yet to answer.
+        """
         shared = [each for each in self._reaches if not each.private]
         full = [each for each in shared if not self._reaches[each].window]
         windowed = [each for each in shared if each not in full]
-        await asyncio.gather(*(self._ask_for_prefix(lower, each, place) for each in full))
+        await asyncio.gather(*(self._ask_for_prefix(lower, each, place, on_news) for each in full))
         limit = self._longest(full)
         # The last window is the likeliest, and spares asking about every block.
-        for last in (True, False):
+        for last, tier in product((True, False), lower.tiers):
             if windowed and self.hit < limit:
-                asked = (self._ask_for_blocks(lower, each, place, limit, last) for each in windowed)
+                asked = (self._ask_for_blocks(tier, each, place, limit, last) for each in windowed)
                 await asyncio.gather(*asked)
 
     def _longest(self, namespaces: Sequence[Namespace]) -> int:
         held = [self._held[each] for each in namespaces]
         return longest_hit([self._reaches[each] for each in namespaces], held, self._num_keys)
 
-    async def _ask_for_prefix(self, lower: LowerTier, namespace: Namespace, place: Place) -> None:
-        chain, in_host = self._chains[namespace], self._host.table(namespace).blocks
+    async def _ask_for_prefix(
+        self, lower: Stack, namespace: Namespace, place: Place, on_news: Callable[[], None]
+    ) -> None:
+        chain, in_host = self._chains[namespace], self._tables[namespace].blocks
         lacking = list(filterfalse(in_host.__contains__, chain[len(self._held[namespace]) :]))
-        found = await lower.count_leading(namespace, lacking, place)
-        count = chain.index(lacking[found]) if found < len(lacking) else len(chain)
-        self._held[namespace] = bytearray(b"\1") * count
+
+        def note(found: int) -> None:
+            count = chain.index(lacking[found]) if found < len(lacking) else len(chain)
+            self._held[namespace] = bytearray(b"\1") * count
+
+        note(0)
+        async for found in lower.leading_counts(namespace, lacking, place):
+            note(found)
+            if found < len(lacking) and len(lower.tiers) > 1:
+                on_news()
 
     async def _ask_for_blocks(
         self, lower: LowerTier, namespace: Namespace, place: Place, limit: int, last_window: bool

@@ -40,17 +40,19 @@ def namespace_target(node: Node, namespace: Namespace) -> Target:
     return Target([namespace], [engine for engine in engines if engine.namespaces == [namespace]])
 
 
-async def remote_namespaces(node: Node) -> list[Namespace]:
-    return await node.lower.namespaces() if node.lower else []
+async def stored_namespaces(node: Node) -> list[Namespace]:
+    """Those that a lower tier describes."""
+    return [each for tier in node.lower.tiers for each in await tier.namespaces()]
 
 
 async def find_namespace(node: Node, namespace_id: str) -> Namespace:
     if held := node.host.namespaces.get(namespace_id):
         return held
-    found = [each for each in await remote_namespaces(node) if each.id == namespace_id]
-    if not found:
-        raise NotFoundError(f"there is no namespace {namespace_id!r}: see `kvstore namespaces`")
-    return found[0]
+    for tier in node.lower.tiers:
+        for namespace in await tier.namespaces():
+            if namespace.id == namespace_id:
+                return namespace
+    raise NotFoundError(f"there is no namespace {namespace_id!r}: see `kvstore namespaces`")
 
 
 async def resolve(node: Node, target: Target, prompt: Prompt) -> tuple[Prompt, Span]:

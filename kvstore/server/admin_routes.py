@@ -38,7 +38,7 @@ class AdminRoutes:
         if not (request.namespace_id or request.all_namespaces):
             raise ValueError("name a namespace to clear, or set all_namespaces")
         if not request.tiers or not set(request.tiers) <= convert.TIER_FROM_WIRE.keys():
-            raise ValueError("name the tiers to clear: device, host or remote")
+            raise ValueError("name the tiers to clear: device, host, disk or remote")
         tiers = [convert.TIER_FROM_WIRE[tier] for tier in request.tiers]
         return pb.ClearResponse(
             **await admin.clear(self._node, request.namespace_id or None, tiers)
@@ -52,7 +52,12 @@ class AdminRoutes:
         return pb.SetModeResponse(previous=previous, mode=request.mode)
 
     async def Verify(self, request: pb.VerifyRequest, context: Any) -> None:
-        async for totals in admin.verify(self._node, request.namespace_id or None, request.drop):
+        tiers = [convert.TIER_FROM_WIRE.get(tier, "") for tier in request.tiers]
+        if not set(tiers) <= {"disk", "remote"}:
+            raise ValueError("only the disk and the remote tier have checksums")
+        async for totals in admin.verify(
+            self._node, request.namespace_id or None, request.drop, tiers
+        ):
             await context.write(pb.VerifyResponse(**totals))
 
     async def Explain(self, request: pb.ExplainRequest, _: Any) -> pb.ExplainResponse:
@@ -62,14 +67,16 @@ class AdminRoutes:
 
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Any) -> pb.DiagnoseResponse:
         node = self._node
-        checks = await asyncio.to_thread(doctor.diagnose, node.config)
+        checks = await asyncio.to_thread(doctor.diagnose, node.config, is_serving=True)
         advice = "" if node.mode is Mode.ON else "Run `kvstore mode on` when the incident is over."
         checks.append(result("mode", node.mode.value, advice))
         for engine in node.engines.by_name.values():
             if not engine.is_whole:
                 finding = f"{engine.name} has {len(engine.ranks)} of {engine.num_ranks} ranks"
                 checks.append(result("engine", finding, "Attach every rank here."))
-        if node.lower and (problem := node.lower.status()["problem"]):
-            advice = f"See {node.lower.name}'s own log. Until then, blocks stay in host memory."
-            checks.append(result(f"{node.lower.name.lower()} traffic", problem, advice, "error"))
+        if node.lower.disk:
+            checks += doctor.check_disk_traffic(node.lower.disk.status())
+        if node.lower.remote and (problem := node.lower.remote.status()["problem"]):
+            advice = "See Redis's own log. Until then, blocks stay on this machine."
+            checks.append(result("redis traffic", problem, advice, "error"))
         return pb.DiagnoseResponse(checks=checks)

@@ -29,10 +29,9 @@ class CacheRoutes:
         prompt, span = await resolve(self._node, target, prompt_from_wire(request.prompt))
         on_device = DeviceCount(self._node, target, prompt, span)
         timeout = max(deadline - time.monotonic(), 0)
-        anywhere, in_host = await self._node.lookup(target.namespaces, span, timeout)
+        hits = await self._node.lookup(target.namespaces, span, timeout)
         return pb.LookupResponse(
-            num_blocks=anywhere,
-            host_blocks=in_host,
+            **hits._asdict(),
             device_blocks=await on_device.result(deadline - time.monotonic()),
             total_blocks=len(span),
             block_size=target.recipe.block_size,

@@ -1,5 +1,7 @@
 """Checks of a service's surroundings, each with what to do about it."""
 
+from typing import Any
+
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
 from kvstore.core.address import Address
 from kvstore.core.checks import Check, result
@@ -9,9 +11,32 @@ from kvstore.core.text import format_size
 from kvstore.tiers.lower import check_lower_tiers
 
 
-def diagnose(config: CacheConfig) -> list[Check]:
+def diagnose(config: CacheConfig, is_serving: bool = False) -> list[Check]:
     """It blocks while it tries the lower tiers."""
-    return [_check_config(config), _check_memory(config), *check_lower_tiers(config)]
+    return [_check_config(config), _check_memory(config), *check_lower_tiers(config, is_serving)]
+
+
+def check_disk_traffic(disk: dict[str, Any]) -> list[Check]:
+    """From a running service's status."""
+    checks = []
+    for drive in disk["drives"]:
+        if drive["problem"]:
+            is_up = drive["state"] == "up"
+            advice = (
+                "Free some space." if is_up else "Check the drive. It is used again once it works."
+            )
+            finding = f"{drive['path']}: {drive['problem']}"
+            checks.append(result("disk traffic", finding, advice, "warning" if is_up else "error"))
+        elif not drive["direct_io"]:
+            finding = f"{drive['path']} has no direct I/O, so blocks pass through the page cache"
+            checks.append(result("disk traffic", finding, "Use ext4 or XFS."))
+    left, budget = disk["write_budget_left_bytes"], disk["write_budget_bytes"]
+    finding = f"{format_size(left)} of {format_size(budget)} may still be written"
+    tight = "New chains are no longer written. Raise disk_write_budget if the drives can take it."
+    return [
+        *checks,
+        result("disk write budget", finding, tight if disk["write_budget_is_tight"] else ""),
+    ]
 
 
 def _check_config(config: CacheConfig) -> Check:

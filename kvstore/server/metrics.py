@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
@@ -61,7 +61,7 @@ class _NodeCollector(Collector):
         status = _ask(self._loop, lambda: snapshot(self._node))
         redis, prefetches, writes = status["redis"], status["prefetches"], status["writes"]
         for name, text in _TIER_HELP.items():
-            values = {tier: status[tier][name] for tier in TIERS if name in status[tier]}
+            values = {tier: status[tier][name] for tier in TIERS if name in status.get(tier, ())}
             yield _family(name, text, values, "tier", counter=name in TIER_COUNTS)
         yield _family("prefetches", "Finished prefetches.", prefetches["outcomes"], "reason", True)
         yield _family("dropped_blocks", "Saves lost.", writes["dropped_blocks"], "cause", True)
@@ -77,7 +77,7 @@ class _NodeCollector(Collector):
             yield CounterMetricFamily(f"kvstore_{name}", text, count)
         gauges = [
             ("running_prefetches", "Prefetches running or waiting.", prefetches["running"]),
-            ("write_queue_bytes", "Bytes waiting for Redis.", writes["queued_bytes"]),
+            ("write_queue_bytes", "Bytes waiting for the lowest tier.", writes["queued_bytes"]),
             ("engines", "Attached engines.", len(status["engines"])),
         ]
         if "url" in redis:
@@ -85,11 +85,26 @@ class _NodeCollector(Collector):
             gauges.append(("redis_round_trip_seconds", "The last.", redis["round_trip_seconds"]))
         for name, text, level in gauges:
             yield GaugeMetricFamily(f"kvstore_{name}", text, level)
+        if "disk" in status:
+            yield from _disk_metrics(status["disk_health"])
         labels = self._node.config.metrics_info() | {"host_memory": str(self._node.host.size)}
         settings = {name: labels[name] for name in settings_of("service", "both")}
         yield InfoMetricFamily(
             "kvstore_config", "Settings.", settings | {"version": status["version"]}
         )
+
+
+def _disk_metrics(disk: dict[str, Any]) -> Iterator[Metric]:
+    yield GaugeMetricFamily("kvstore_disk_up", "1 if every drive works.", disk["healthy"])
+    for kind, name, text in (
+        (CounterMetricFamily, "errors", "Failed calls to a drive."),
+        (CounterMetricFamily, "checksum_failures", "Corrupt records found on disk."),
+        (GaugeMetricFamily, "write_budget_bytes", "What may be written in 24 hours."),
+        (GaugeMetricFamily, "write_budget_left_bytes", "What is left of that."),
+    ):
+        yield kind(f"kvstore_disk_{name}", text, disk[name])
+    text = "Saves that the disk lacks."
+    yield _family("disk_dropped_blocks", text, disk["dropped_blocks"], "cause", True)
 
 
 def _family(name: str, text: str, values: dict[str, float], label: str, counter: bool) -> Metric:

@@ -20,7 +20,7 @@ from kvstore.core.version import __version__
 from kvstore.node.engines import DEVICE_PATIENCE, Progress, Target
 from kvstore.node.fetch import Fetch, Query
 from kvstore.node.hints import Hints
-from kvstore.node.node import Node
+from kvstore.node.node import Hits, Node
 from kvstore.node.reservation import Reservation
 from kvstore.node.session import Session
 from kvstore.node.targets import engine_target
@@ -115,14 +115,15 @@ class SessionProtocol(asyncio.Protocol):
     def rank_replaced(self) -> None:
         self._send(0, rank_replaced=pb.RankReplaced())
 
-    def evicted(self, keys: list[bytes]) -> None:
-        self._send(0, evicted=pb.Evicted(keys=keys))
+    def evicted(self, keys: list[bytes], on_disk: bool) -> None:
+        self._send(0, evicted=pb.Evicted(keys=keys, on_disk=on_disk))
 
     def send_settings(self, mode: Mode, request_id: int = 0) -> None:
         settings = pb.Settings(
             mode=convert.MODE_TO_WIRE[mode],
             require_salt=self._node.config.require_salt,
             max_request_keys=self._node.config.max_request_keys,
+            has_disk=bool(self._node.lower.disk),
         )
         self._send(request_id, settings=settings)
 
@@ -148,8 +149,8 @@ class SessionProtocol(asyncio.Protocol):
         self.send_settings(self._node.mode, request_id)
 
     def _on_find(self, request_id: int, find: pb.Find) -> None:
-        def reply(counts: tuple[int, int]) -> None:
-            self._send(request_id, found=pb.Found(num_blocks=counts[0], host_blocks=counts[1]))
+        def reply(hits: Hits) -> None:
+            self._send(request_id, found=pb.Found(**hits._asdict()))
 
         found = self._session.find(_span(find.span), find.timeout_seconds)
         self._when_done(request_id, asyncio.ensure_future(found), reply)
@@ -159,7 +160,7 @@ class SessionProtocol(asyncio.Protocol):
 
         def tell_places(fetch: Fetch) -> None:
             nonlocal told
-            fetched = _fetched(fetch.num_blocks, fetch.from_lower, fetch.reason)
+            fetched = _fetched(fetch, fetch.from_lower)
             for reach, blocks in zip(fetch.reaches.values(), fetch.blocks(told), strict=True):
                 first = reach.needed(fetch.num_blocks).start
                 fetched.places.add(first=first, offsets=[block.slot for block in blocks])
@@ -167,7 +168,7 @@ class SessionProtocol(asyncio.Protocol):
             self._send(request_id, fetched=fetched)
 
         def tell_end(hint: PrefetchResult) -> None:
-            self._send(request_id, fetched=_fetched(hint.num_blocks, hint.from_remote, hint.reason))
+            self._send(request_id, fetched=_fetched(hint, hint.from_remote))
 
         session, name = self._session, self._session.engine_name
         namespaces, span = self._namespaces(request.shards), _span(request.span)
@@ -222,7 +223,7 @@ class SessionProtocol(asyncio.Protocol):
         find = self._orders.pop if reason else self._orders.get
         if on_progress := find(report.order_id, None):
             counts = report.num_blocks, report.from_device, report.from_remote
-            on_progress(Progress(*counts, reason, report.declined))
+            on_progress(Progress(*counts, reason, report.declined, report.from_disk))
 
     def _on_device_counted(self, _: int, counted: pb.DeviceCounted) -> None:
         self._questions.popleft()[1].set_result(counted.num_blocks)
@@ -237,8 +238,16 @@ class SessionProtocol(asyncio.Protocol):
             self._hints.advise(advice, target, span, prompt, advise.names)
 
     def _on_track(self, request_id: int, track: pb.Track) -> None:
-        positions = self._session.track(self._namespaces(track.shards), track.keys, track.label)
-        self._send(request_id, tracked=pb.Tracked(positions=positions))
+        def reply(positions: list[int]) -> None:
+            self._send(request_id, tracked=pb.Tracked(positions=positions))
+
+        if not (namespaces := self._namespaces(track.shards)):
+            raise ValueError("tracking needs a namespace")
+        if track.on_disk:
+            tracking = self._session.on_disk.track(namespaces, track.keys[:], track.label, reply)
+            self._when_done(request_id, asyncio.ensure_future(tracking), lambda _: None)
+        else:
+            reply(self._session.in_host.track(namespaces, track.keys, track.label))
 
     def _on_heartbeat(self, request_id: int, beat: pb.Heartbeat) -> None:
         adapters = [(lora.name, lora.path, lora.revision) for lora in beat.adapters]
@@ -275,9 +284,12 @@ class SessionProtocol(asyncio.Protocol):
             self._transport.write(framing.frame(pb.ServiceMessage(id=request_id, **body)))
 
 
-def _fetched(num_blocks: int, from_remote: int, reason: Reason | None) -> pb.Fetched:
+def _fetched(state: Fetch | PrefetchResult, from_lower: int) -> pb.Fetched:
     return pb.Fetched(
-        num_blocks=num_blocks, from_remote=from_remote, reason=convert.REASON_TO_WIRE[reason]
+        num_blocks=state.num_blocks,
+        from_remote=from_lower,
+        from_disk=state.from_disk,
+        reason=convert.REASON_TO_WIRE[state.reason],
     )
 
 

@@ -1,17 +1,20 @@
-"""Chooses the tier below host memory from the settings. A new tier is added here."""
+"""Chooses the tiers below host memory from the settings. A new tier is added here."""
 
 from kvstore.config import CacheConfig
 from kvstore.core.checks import Check
 from kvstore.core.stats import Stats
-from kvstore.core.tiers import LowerTier
-from kvstore.tiers.redis import doctor
+from kvstore.tiers.disk.doctor import check_disk
+from kvstore.tiers.disk.tier import DiskTier
+from kvstore.tiers.redis.doctor import check_redis
 from kvstore.tiers.redis.tier import RedisTier
+from kvstore_workers.stack import Stack
 
 
-def open_lower_tier(config: CacheConfig, stats: Stats) -> LowerTier | None:
-    return RedisTier(config, stats) if config.redis_url else None
+def open_lower_tier(config: CacheConfig, stats: Stats) -> Stack:
+    remote = RedisTier(config, stats) if config.redis_url else None
+    return Stack(DiskTier(config, stats) if config.disk_path else None, remote)
 
 
-def check_lower_tiers(config: CacheConfig) -> list[Check]:
+def check_lower_tiers(config: CacheConfig, is_serving: bool) -> list[Check]:
     """For `kvstore doctor`. It blocks for a few of their timeouts at most."""
-    return doctor.check_redis(config)
+    return [*check_disk(config, is_serving), *check_redis(config)]

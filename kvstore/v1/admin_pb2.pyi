@@ -12,7 +12,7 @@ class ListNamespacesRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NamespaceStatus(_message.Message):
-    __slots__ = ("id", "fields", "host_blocks", "host_bytes", "in_remote", "engines")
+    __slots__ = ("id", "fields", "host_blocks", "host_bytes", "in_remote", "engines", "disk_blocks", "disk_bytes")
     class FieldsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -26,13 +26,17 @@ class NamespaceStatus(_message.Message):
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     IN_REMOTE_FIELD_NUMBER: _ClassVar[int]
     ENGINES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     fields: _containers.ScalarMap[str, str]
     host_blocks: int
     host_bytes: int
     in_remote: bool
     engines: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., fields: _Optional[_Mapping[str, str]] = ..., host_blocks: _Optional[int] = ..., host_bytes: _Optional[int] = ..., in_remote: bool = ..., engines: _Optional[_Iterable[str]] = ...) -> None: ...
+    disk_blocks: int
+    disk_bytes: int
+    def __init__(self, id: _Optional[str] = ..., fields: _Optional[_Mapping[str, str]] = ..., host_blocks: _Optional[int] = ..., host_bytes: _Optional[int] = ..., in_remote: bool = ..., engines: _Optional[_Iterable[str]] = ..., disk_blocks: _Optional[int] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
 
 class ListNamespacesResponse(_message.Message):
     __slots__ = ("namespaces",)
@@ -83,14 +87,16 @@ class ClearRequest(_message.Message):
     def __init__(self, namespace_id: _Optional[str] = ..., all_namespaces: bool = ..., tiers: _Optional[_Iterable[_Union[_types_pb2.Tier, str]]] = ...) -> None: ...
 
 class ClearResponse(_message.Message):
-    __slots__ = ("device_pools", "host_blocks", "remote_values")
+    __slots__ = ("device_pools", "host_blocks", "remote_values", "disk_blocks")
     DEVICE_POOLS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     REMOTE_VALUES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     device_pools: int
     host_blocks: int
     remote_values: int
-    def __init__(self, device_pools: _Optional[int] = ..., host_blocks: _Optional[int] = ..., remote_values: _Optional[int] = ...) -> None: ...
+    disk_blocks: int
+    def __init__(self, device_pools: _Optional[int] = ..., host_blocks: _Optional[int] = ..., remote_values: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
 
 class SetModeRequest(_message.Message):
     __slots__ = ("mode",)
@@ -107,12 +113,14 @@ class SetModeResponse(_message.Message):
     def __init__(self, previous: _Optional[_Union[_types_pb2.Mode, str]] = ..., mode: _Optional[_Union[_types_pb2.Mode, str]] = ...) -> None: ...
 
 class VerifyRequest(_message.Message):
-    __slots__ = ("namespace_id", "drop")
+    __slots__ = ("namespace_id", "drop", "tiers")
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     namespace_id: str
     drop: bool
-    def __init__(self, namespace_id: _Optional[str] = ..., drop: bool = ...) -> None: ...
+    tiers: _containers.RepeatedScalarFieldContainer[_types_pb2.Tier]
+    def __init__(self, namespace_id: _Optional[str] = ..., drop: bool = ..., tiers: _Optional[_Iterable[_Union[_types_pb2.Tier, str]]] = ...) -> None: ...
 
 class VerifyResponse(_message.Message):
     __slots__ = ("checked_values", "checked_bytes", "bad_values", "dropped_values", "bad_keys")
@@ -137,7 +145,7 @@ class ExplainRequest(_message.Message):
     def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ...) -> None: ...
 
 class Chain(_message.Message):
-    __slots__ = ("namespace_id", "num_blocks", "host_blocks", "total_blocks", "block_size", "blocks_after_gap", "differences")
+    __slots__ = ("namespace_id", "num_blocks", "host_blocks", "total_blocks", "block_size", "blocks_after_gap", "differences", "disk_blocks")
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +153,7 @@ class Chain(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_AFTER_GAP_FIELD_NUMBER: _ClassVar[int]
     DIFFERENCES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     namespace_id: str
     num_blocks: int
     host_blocks: int
@@ -152,7 +161,8 @@ class Chain(_message.Message):
     block_size: int
     blocks_after_gap: int
     differences: _containers.RepeatedCompositeFieldContainer[Difference]
-    def __init__(self, namespace_id: _Optional[str] = ..., num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_after_gap: _Optional[int] = ..., differences: _Optional[_Iterable[_Union[Difference, _Mapping]]] = ...) -> None: ...
+    disk_blocks: int
+    def __init__(self, namespace_id: _Optional[str] = ..., num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_after_gap: _Optional[int] = ..., differences: _Optional[_Iterable[_Union[Difference, _Mapping]]] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
 
 class Difference(_message.Message):
     __slots__ = ("field", "ours", "theirs")

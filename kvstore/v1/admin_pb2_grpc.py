@@ -82,7 +82,7 @@ class AdminServiceServicer(object):
     """
 
     def ListNamespaces(self, request, context):
-        """Lists the namespaces known to this service or described in Redis.
+        """Lists the namespaces known to this service, or described on its disk or in Redis.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -118,7 +118,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Verify(self, request, context):
-        """Reads the values in Redis and checks their checksums, reporting as it goes.
+        """Reads the values on disk or in Redis and checks their checksums, reporting as it goes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -132,7 +132,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Diagnose(self, request, context):
-        """Checks the service's settings, its memory limit and its Redis.
+        """Checks the service's settings, its memory limit, its disk and its Redis.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

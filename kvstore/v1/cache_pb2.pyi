@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PrefetchState(_message.Message):
-    __slots__ = ("id", "reason", "tier", "num_blocks", "total_blocks", "block_size", "from_device", "from_host", "from_remote", "detail")
+    __slots__ = ("id", "reason", "tier", "num_blocks", "total_blocks", "block_size", "from_device", "from_host", "from_remote", "detail", "from_disk")
     ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     TIER_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class PrefetchState(_message.Message):
     FROM_HOST_FIELD_NUMBER: _ClassVar[int]
     FROM_REMOTE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    FROM_DISK_FIELD_NUMBER: _ClassVar[int]
     id: str
     reason: _types_pb2.Reason
     tier: _types_pb2.Tier
@@ -29,7 +30,8 @@ class PrefetchState(_message.Message):
     from_host: int
     from_remote: int
     detail: str
-    def __init__(self, id: _Optional[str] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ..., tier: _Optional[_Union[_types_pb2.Tier, str]] = ..., num_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., from_device: _Optional[int] = ..., from_host: _Optional[int] = ..., from_remote: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+    from_disk: int
+    def __init__(self, id: _Optional[str] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ..., tier: _Optional[_Union[_types_pb2.Tier, str]] = ..., num_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., from_device: _Optional[int] = ..., from_host: _Optional[int] = ..., from_remote: _Optional[int] = ..., detail: _Optional[str] = ..., from_disk: _Optional[int] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ("target", "prompt", "timeout_seconds")
@@ -42,18 +44,20 @@ class LookupRequest(_message.Message):
     def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("num_blocks", "host_blocks", "total_blocks", "block_size", "device_blocks")
+    __slots__ = ("num_blocks", "host_blocks", "total_blocks", "block_size", "device_blocks", "disk_blocks")
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     num_blocks: int
     host_blocks: int
     total_blocks: int
     block_size: int
     device_blocks: int
-    def __init__(self, num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., device_blocks: _Optional[int] = ...) -> None: ...
+    disk_blocks: int
+    def __init__(self, num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., device_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
 
 class PrefetchRequest(_message.Message):
     __slots__ = ("target", "prompt", "tier", "timeout_seconds", "priority", "wait", "id")
@@ -144,7 +148,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("version", "boot_id", "uptime_seconds", "mode", "device", "host", "remote", "redis", "prefetches", "writes", "engines", "pins", "engine_socket", "advice")
+    __slots__ = ("version", "boot_id", "uptime_seconds", "mode", "device", "host", "remote", "redis", "prefetches", "writes", "engines", "pins", "engine_socket", "advice", "disk", "disk_health")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +163,8 @@ class StatusResponse(_message.Message):
     PINS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_SOCKET_FIELD_NUMBER: _ClassVar[int]
     ADVICE_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    DISK_HEALTH_FIELD_NUMBER: _ClassVar[int]
     version: str
     boot_id: str
     uptime_seconds: float
@@ -173,4 +179,6 @@ class StatusResponse(_message.Message):
     pins: _containers.RepeatedCompositeFieldContainer[_status_pb2.Pin]
     engine_socket: str
     advice: _status_pb2.AdviceStatus
-    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., device: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., host: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., remote: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., redis: _Optional[_Union[_status_pb2.RedisStatus, _Mapping]] = ..., prefetches: _Optional[_Union[_status_pb2.PrefetchStatus, _Mapping]] = ..., writes: _Optional[_Union[_status_pb2.WriteStatus, _Mapping]] = ..., engines: _Optional[_Iterable[_Union[_status_pb2.Engine, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[_status_pb2.Pin, _Mapping]]] = ..., engine_socket: _Optional[str] = ..., advice: _Optional[_Union[_status_pb2.AdviceStatus, _Mapping]] = ...) -> None: ...
+    disk: _status_pb2.TierStatus
+    disk_health: _status_pb2.DiskHealth
+    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., device: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., host: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., remote: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., redis: _Optional[_Union[_status_pb2.RedisStatus, _Mapping]] = ..., prefetches: _Optional[_Union[_status_pb2.PrefetchStatus, _Mapping]] = ..., writes: _Optional[_Union[_status_pb2.WriteStatus, _Mapping]] = ..., engines: _Optional[_Iterable[_Union[_status_pb2.Engine, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[_status_pb2.Pin, _Mapping]]] = ..., engine_socket: _Optional[str] = ..., advice: _Optional[_Union[_status_pb2.AdviceStatus, _Mapping]] = ..., disk: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., disk_health: _Optional[_Union[_status_pb2.DiskHealth, _Mapping]] = ...) -> None: ...

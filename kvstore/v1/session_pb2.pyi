@@ -117,14 +117,16 @@ class Refusal(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Settings(_message.Message):
-    __slots__ = ("mode", "require_salt", "max_request_keys")
+    __slots__ = ("mode", "require_salt", "max_request_keys", "has_disk")
     MODE_FIELD_NUMBER: _ClassVar[int]
     REQUIRE_SALT_FIELD_NUMBER: _ClassVar[int]
     MAX_REQUEST_KEYS_FIELD_NUMBER: _ClassVar[int]
+    HAS_DISK_FIELD_NUMBER: _ClassVar[int]
     mode: _types_pb2.Mode
     require_salt: bool
     max_request_keys: int
-    def __init__(self, mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., require_salt: bool = ..., max_request_keys: _Optional[int] = ...) -> None: ...
+    has_disk: bool
+    def __init__(self, mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., require_salt: bool = ..., max_request_keys: _Optional[int] = ..., has_disk: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("keys", "parent", "salted")
@@ -153,12 +155,14 @@ class Find(_message.Message):
     def __init__(self, span: _Optional[_Union[Span, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class Found(_message.Message):
-    __slots__ = ("num_blocks", "host_blocks")
+    __slots__ = ("num_blocks", "host_blocks", "disk_blocks")
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     num_blocks: int
     host_blocks: int
-    def __init__(self, num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ...) -> None: ...
+    disk_blocks: int
+    def __init__(self, num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
 
 class Fetch(_message.Message):
     __slots__ = ("span", "timeout_seconds", "priority", "streaming", "hint", "shards", "hinted")
@@ -179,16 +183,18 @@ class Fetch(_message.Message):
     def __init__(self, span: _Optional[_Union[Span, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., streaming: bool = ..., hint: bool = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., hinted: bool = ...) -> None: ...
 
 class Fetched(_message.Message):
-    __slots__ = ("places", "num_blocks", "from_remote", "reason")
+    __slots__ = ("places", "num_blocks", "from_remote", "reason", "from_disk")
     PLACES_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FROM_REMOTE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    FROM_DISK_FIELD_NUMBER: _ClassVar[int]
     places: _containers.RepeatedCompositeFieldContainer[Places]
     num_blocks: int
     from_remote: int
     reason: _types_pb2.Reason
-    def __init__(self, places: _Optional[_Iterable[_Union[Places, _Mapping]]] = ..., num_blocks: _Optional[int] = ..., from_remote: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ...) -> None: ...
+    from_disk: int
+    def __init__(self, places: _Optional[_Iterable[_Union[Places, _Mapping]]] = ..., num_blocks: _Optional[int] = ..., from_remote: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ..., from_disk: _Optional[int] = ...) -> None: ...
 
 class Places(_message.Message):
     __slots__ = ("first", "offsets")
@@ -279,20 +285,22 @@ class Order(_message.Message):
     def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advised: bool = ...) -> None: ...
 
 class OrderProgress(_message.Message):
-    __slots__ = ("order_id", "num_blocks", "from_device", "from_remote", "reason", "declined")
+    __slots__ = ("order_id", "num_blocks", "from_device", "from_remote", "reason", "declined", "from_disk")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FROM_DEVICE_FIELD_NUMBER: _ClassVar[int]
     FROM_REMOTE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     DECLINED_FIELD_NUMBER: _ClassVar[int]
+    FROM_DISK_FIELD_NUMBER: _ClassVar[int]
     order_id: str
     num_blocks: int
     from_device: int
     from_remote: int
     reason: _types_pb2.Reason
     declined: str
-    def __init__(self, order_id: _Optional[str] = ..., num_blocks: _Optional[int] = ..., from_device: _Optional[int] = ..., from_remote: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ..., declined: _Optional[str] = ...) -> None: ...
+    from_disk: int
+    def __init__(self, order_id: _Optional[str] = ..., num_blocks: _Optional[int] = ..., from_device: _Optional[int] = ..., from_remote: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ..., declined: _Optional[str] = ..., from_disk: _Optional[int] = ...) -> None: ...
 
 class EndOrder(_message.Message):
     __slots__ = ("order_id", "release")
@@ -339,14 +347,16 @@ class RankReplaced(_message.Message):
     def __init__(self) -> None: ...
 
 class Track(_message.Message):
-    __slots__ = ("keys", "shards", "label")
+    __slots__ = ("keys", "shards", "label", "on_disk")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
+    ON_DISK_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     label: bytes
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., label: _Optional[bytes] = ...) -> None: ...
+    on_disk: bool
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., label: _Optional[bytes] = ..., on_disk: bool = ...) -> None: ...
 
 class Tracked(_message.Message):
     __slots__ = ("positions",)
@@ -355,10 +365,12 @@ class Tracked(_message.Message):
     def __init__(self, positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Evicted(_message.Message):
-    __slots__ = ("keys",)
+    __slots__ = ("keys", "on_disk")
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    ON_DISK_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    on_disk: bool
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., on_disk: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("gauges", "counts", "adapters")

@@ -1,7 +1,7 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -64,6 +64,51 @@ class RedisStatus(_message.Message):
     errors: int
     checksum_failures: int
     def __init__(self, url: _Optional[str] = ..., healthy: bool = ..., problem: _Optional[str] = ..., round_trip_seconds: _Optional[float] = ..., errors: _Optional[int] = ..., checksum_failures: _Optional[int] = ...) -> None: ...
+
+class DiskHealth(_message.Message):
+    __slots__ = ("drives", "healthy", "problem", "errors", "checksum_failures", "write_budget_bytes", "write_budget_left_bytes", "dropped_blocks", "write_budget_is_tight")
+    class DroppedBlocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    DRIVES_FIELD_NUMBER: _ClassVar[int]
+    HEALTHY_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    WRITE_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WRITE_BUDGET_LEFT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    WRITE_BUDGET_IS_TIGHT_FIELD_NUMBER: _ClassVar[int]
+    drives: _containers.RepeatedCompositeFieldContainer[Drive]
+    healthy: bool
+    problem: str
+    errors: int
+    checksum_failures: int
+    write_budget_bytes: int
+    write_budget_left_bytes: int
+    dropped_blocks: _containers.ScalarMap[str, int]
+    write_budget_is_tight: bool
+    def __init__(self, drives: _Optional[_Iterable[_Union[Drive, _Mapping]]] = ..., healthy: bool = ..., problem: _Optional[str] = ..., errors: _Optional[int] = ..., checksum_failures: _Optional[int] = ..., write_budget_bytes: _Optional[int] = ..., write_budget_left_bytes: _Optional[int] = ..., dropped_blocks: _Optional[_Mapping[str, int]] = ..., write_budget_is_tight: bool = ...) -> None: ...
+
+class Drive(_message.Message):
+    __slots__ = ("path", "state", "problem", "capacity_bytes", "used_bytes", "direct_io")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_IO_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    state: str
+    problem: str
+    capacity_bytes: int
+    used_bytes: int
+    direct_io: bool
+    def __init__(self, path: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., direct_io: bool = ...) -> None: ...
 
 class PrefetchStatus(_message.Message):
     __slots__ = ("running", "outcomes", "wasted")

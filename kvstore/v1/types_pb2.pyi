@@ -12,6 +12,7 @@ class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     TIER_DEVICE: _ClassVar[Tier]
     TIER_HOST: _ClassVar[Tier]
     TIER_REMOTE: _ClassVar[Tier]
+    TIER_DISK: _ClassVar[Tier]
 
 class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -32,6 +33,7 @@ TIER_UNSPECIFIED: Tier
 TIER_DEVICE: Tier
 TIER_HOST: Tier
 TIER_REMOTE: Tier
+TIER_DISK: Tier
 REASON_UNSPECIFIED: Reason
 REASON_COMPLETE: Reason
 REASON_MISS: Reason

@@ -20,6 +20,7 @@ MODE_TO_WIRE: dict[Mode, Any] = {mode: types_pb2.Mode.Value(f"MODE_{mode.name}")
 TIER_TO_WIRE: dict[str, Any] = {
     "device": types_pb2.TIER_DEVICE,
     "host": types_pb2.TIER_HOST,
+    "disk": types_pb2.TIER_DISK,
     "remote": types_pb2.TIER_REMOTE,
 }
 _REASONS = {number: reason for reason, number in REASON_TO_WIRE.items()}

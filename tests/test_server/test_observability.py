@@ -66,9 +66,11 @@ def test_a_stuck_worker_makes_the_node_unhealthy(redis):
             Node(kvstore.CacheConfig(host_memory="1MiB", redis_url=redis.url), open_lower_tier),
             threading.Event(),
         )
-        node.lower._stuck_after = 0.2
-        (server,) = await node.lower.all_servers()
-        stuck = asyncio.ensure_future(node.lower.call(server, "read", lambda _: unstick.wait()))
+        node.lower.remote._stuck_after = 0.2
+        (server,) = await node.lower.remote.all_servers()
+        stuck = asyncio.ensure_future(
+            node.lower.remote.call(server, "read", lambda _: unstick.wait())
+        )
         states = [node.broken]
         await asyncio.sleep(0.5)
         states.append(node.broken)

@@ -18,6 +18,7 @@ from kvstore.tiers.lower import open_lower_tier
 from kvstore.tiers.redis.lane import Lane
 from kvstore_workers import prefetch
 from support.blocks import BLOCK_BYTES, SPEC, fetch, leave_in_redis, outcome, save, tokens, wipe
+from support.disks import outgoing
 from support.servers import Engine, wait_until
 
 FIELDS = {"block_bytes": "4096", "block_size": "1", "hash_algo": "xxhash", "hash_seed": ""}
@@ -37,7 +38,7 @@ async def node_on(url, **settings):
 
 async def put_in_redis(node, namespace, span):
     blocks = [memoryview(key * 256) for key in span.keys]
-    assert await node.lower.write(namespace, span.keys, blocks) == []
+    assert await node.lower.remote.write(namespace, outgoing(span.keys, blocks)) == {}
 
 
 def start(node, span, priority=0, namespaces=RANKS[:1], on_progress=lambda _: None, party="router"):
@@ -132,8 +133,8 @@ def test_a_flood_of_hints_does_not_keep_an_engine_from_redis(redis, flood_priori
     async def run():
         async with node_on(redis.url) as node:
             await put_in_redis(node, RANKS[0], wanted := chain(16))
-            asked, count = [], node.lower.blocks.count_leading
-            node.lower.blocks.count_leading = lambda *call: asked.append(call[2]) or count(*call)
+            asked, count = [], (blocks := node.lower.remote.blocks).count_leading
+            blocks.count_leading = lambda *call: asked.append(call[2]) or count(*call)
             redis.freeze()
             flood = [start(node, chain(4, n), flood_priority) for n in range(1, 201)]
             urgent = start(node, wanted, party="engine")

@@ -16,12 +16,24 @@ class Receipt:
     def __init__(self, pending: int, dropped: int = 0) -> None:
         self.pending, self.dropped = pending, dropped
         self.done: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._unsettled_above = 0
         self.settle(0)
+
+    def wait_for(self, above: "Receipt") -> None:
+        """The same blocks' receipt from a higher tier. It delays `done`, and changes no count."""
+
+        def on_done(_: object) -> None:
+            self._unsettled_above -= 1
+            self.settle(0)
+
+        self._unsettled_above += 1
+        self.done = asyncio.get_running_loop().create_future()
+        above.done.add_done_callback(on_done)
 
     def settle(self, blocks: int, dropped: int = 0) -> None:
         self.pending -= blocks
         self.dropped += dropped
-        if not (self.pending or self.done.done()):
+        if not (self.pending or self._unsettled_above or self.done.done()):
             self.done.set_result(self.dropped)
 
 

@@ -1,7 +1,8 @@
-"""Reads chains of blocks from the lower tier into host memory, in batches, by priority."""
+"""Reads chains of blocks from the lower tiers into host memory, in batches, by priority."""
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,8 +11,9 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.results import Reason
 from kvstore.core.stats import Stats
-from kvstore.core.tiers import HostMemory, Interrupt, LowerTier
+from kvstore.core.tiers import HostMemory, Interrupt, Straggler
 from kvstore.core.turns import Place, Turns
+from kvstore_workers.stack import Stack
 from kvstore_workers.tasks import Tasks
 
 # An urgent chain waits for one batch. Smaller ones spend more on switching threads than reading.
@@ -35,13 +37,14 @@ class Chain:
     place: Place
     on_change: Callable[[Reason | None], None]
     blocks: list[Block] = field(default_factory=list)
-    from_lower: int = 0
+    # How many of them each tier supplied.
+    sources: Counter[str] = field(default_factory=Counter)
     released: int = 0
     # Positions before `cursor` have been asked for. None from `limit` on is wanted.
     cursor: int = 0
     limit: int = 0
-    # Pinned blocks that wait for earlier ones, and whether each came from the lower tier.
-    ahead: dict[int, tuple[Block, bool]] = field(default_factory=dict)
+    # Pinned blocks that wait for earlier ones, and the tier that each came from.
+    ahead: dict[int, tuple[Block, str]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -60,8 +63,8 @@ class _Batch:
     reads: list[_Read]
     interrupt: Interrupt = field(default_factory=Interrupt)
     started: float = field(default_factory=time.monotonic)
-    # Appended to by the reading threads: a read's position, and whether its block is sound.
-    outcomes: list[tuple[int, bool]] = field(default_factory=list)
+    # Appended to by the reading threads: a read's position, and the tier that had it, or "".
+    outcomes: list[tuple[int, str]] = field(default_factory=list)
     handled: int = 0
     stale: bool = False
 
@@ -72,7 +75,7 @@ class Prefetcher:
     def __init__(
         self,
         host: HostMemory,
-        lower: LowerTier | None,
+        lower: Stack,
         stats: Stats,
         room_is_coming: Callable[[], bool],
     ) -> None:
@@ -94,6 +97,7 @@ class Prefetcher:
         """
         chain.blocks = self._host.table(chain.namespace).match(chain.span.keys)
         self._host.index.pin(chain.blocks)
+        chain.sources["host"] = len(chain.blocks)
         chain.cursor, chain.limit = len(chain.blocks), len(chain.span)
         if streaming:
             self._streaming.add(chain)
@@ -133,7 +137,6 @@ class Prefetcher:
             self._loop.call_soon(self._pump)
 
     def _pump(self) -> None:
-        assert self._lower
         self._pump_is_due = False
         waiting_for_room = []
         # Looking for room can be slow, so a size that has found none is not tried again.
@@ -143,7 +146,7 @@ class Prefetcher:
             reads, shortfall = self._plan(chain, no_room_for)
             if reads:
                 self._batches.add(batch := _Batch(chain.namespace, reads))
-                self.tasks.start(self._read(batch, self._lower))
+                self.tasks.start(self._read(batch))
             self._advance(chain, shortfall)
             if chain.cursor == cursor:
                 waiting_for_room.append(chain)
@@ -197,7 +200,7 @@ class Prefetcher:
             position, key = chain.cursor, chain.span.keys[chain.cursor]
             if block := held.get(key):
                 self._host.index.pin([block])
-                chain.ahead[position] = block, False
+                chain.ahead[position] = block, "host"
             elif read := self._reads.get((namespace.id, key)):
                 read.wanted_by.append((chain, position))
             elif may_fit and (slot := self._host.reserve(namespace)):
@@ -214,24 +217,34 @@ class Prefetcher:
             chain.cursor += 1
         return reads, None
 
-    async def _read(self, batch: _Batch, lower: LowerTier) -> None:
-        reported = time.monotonic()
+    async def _read(self, batch: _Batch) -> None:
+        reported, outcomes = time.monotonic(), batch.outcomes
 
-        def report(position: int, sound: bool) -> None:
+        def report(position: int, source: str) -> None:
             nonlocal reported
-            batch.outcomes.append((position, sound))
+            outcomes.append((position, source))
             if time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 self._loop.call_soon_threadsafe(self._land, batch)
 
         keys = [read.key for read in batch.reads]
         into = [self._host.view(read.slot, batch.namespace) for read in batch.reads]
-        await lower.read(batch.namespace, keys, into, report, batch.interrupt)
+        for straggler in await self._lower.read(
+            batch.namespace, keys, into, report, batch.interrupt
+        ):
+            self._keep_slots(batch, straggler)
+        batch.outcomes = outcomes[:]  # What a straggler reports from now on comes too late.
         unread = set(range(len(keys))).difference(position for position, _ in batch.outcomes)
-        batch.outcomes += [(position, False) for position in unread]
+        batch.outcomes += [(position, "") for position in unread]
         self._batches.remove(batch)
         self._land(batch)
         self._pump()
+
+    def _keep_slots(self, batch: _Batch, straggler: Straggler) -> None:
+        """No other block may have them while a thread can still write there."""
+        slots = [batch.reads[position].slot for position in straggler.positions]
+        self._host.index.pin(slots)
+        straggler.done.add_done_callback(lambda _: self._host.release(slots))
 
     def _land(self, batch: _Batch) -> None:
         """Publish the blocks that have arrived, and hand them to those who want them."""
@@ -240,23 +253,26 @@ class Prefetcher:
         batch.handled += len(outcomes)
         landed, failed = [], []
         shortfalls: dict[Chain, Reason | None] = {}
-        for number, sound in outcomes:
+        sources: Counter[str] = Counter()
+        for number, source in outcomes:
             read = batch.reads[number]
             self._close(batch, read)
             block = None
-            if sound and not batch.stale:
+            if source and not batch.stale:
                 block = self._host.publish(read.slot, namespace, read.key, read.parent)
                 landed.append(block)
+                sources[source] += 1
             else:
                 failed.append(read.slot)
             for chain, position in read.wanted_by:
                 if position < chain.limit and block:
                     self._host.index.pin([block])
-                    chain.ahead[position] = block, True
+                    chain.ahead[position] = block, source
                     shortfalls.setdefault(chain)
                 elif position < chain.limit:
                     chain.limit, shortfalls[chain] = position, Reason.MISS
-        self._stats.remote["read_bytes"] += len(landed) * namespace.block_bytes
+        self._stats.disk["read_bytes"] += sources["disk"] * namespace.block_bytes
+        self._stats.remote["read_bytes"] += sources["remote"] * namespace.block_bytes
         self._host.release(landed, used=True)
         self._host.release(failed)
         for chain, shortfall in shortfalls.items():
@@ -265,5 +281,5 @@ class Prefetcher:
     def _advance(self, chain: Chain, shortfall: Reason | None) -> None:
         while arrival := chain.ahead.pop(len(chain.blocks), None):
             chain.blocks.append(arrival[0])
-            chain.from_lower += arrival[1]
+            chain.sources[arrival[1]] += 1
         chain.on_change(shortfall)

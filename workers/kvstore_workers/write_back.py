@@ -1,16 +1,17 @@
-"""Writes host blocks to the lower tier in the background, for as long as host memory has them."""
+"""Writes host blocks to one lower tier in the background, for as long as host memory has them."""
 
 import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from kvstore.core.index import Block
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
-from kvstore.core.stats import WRITE_FAILED, Stats
-from kvstore.core.tiers import HostMemory, LowerTier
+from kvstore.core.stats import REFUSALS
+from kvstore.core.tiers import HostMemory, LowerTier, Outgoing
 from kvstore_workers.backlog import Backlog, Delay, Receipt
 from kvstore_workers.tasks import Tasks
 
@@ -26,18 +27,19 @@ _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 4.0
 class WriteBack:
     """Only the queue, at most `cap` bytes, is pinned. Other blocks wait in one of two backlogs.
 
-    `is_paused` says whether a namespace is being cleared from the tier.
+    `is_paused` says whether a namespace is being cleared from the tier. `dropped` counts the
+    blocks that are given up, by cause.
     """
 
     def __init__(
         self,
         host: HostMemory,
         lower: LowerTier,
-        stats: Stats,
+        dropped: Counter[str],
         cap: int,
         is_paused: Callable[[Namespace], bool],
     ) -> None:
-        self._host, self._lower, self._stats, self._is_paused = host, lower, stats, is_paused
+        self._host, self._lower, self._dropped, self._is_paused = host, lower, dropped, is_paused
         self._loop = asyncio.get_running_loop()
         self.cap = cap
         self.queued_bytes = 0
@@ -66,6 +68,12 @@ class WriteBack:
 
     def is_delayed(self, block: Block) -> bool:
         return block in self._overflow or block in self._retries
+
+    def is_pending(self, namespace: Namespace, key: bytes) -> bool:
+        """Whether the block may yet be written without anyone asking again."""
+        block = self._host.table(namespace).blocks.get(key)
+        waits = block and (block in self._queued or self.is_delayed(block))
+        return bool(waits or key in self._used.get(namespace, ()))
 
     async def wait_for_room(self, nbytes: int, timeout: float) -> None:
         """A burst of saves is slowed to the tier's pace, as long as the tier keeps up at all."""
@@ -190,14 +198,13 @@ class WriteBack:
         self, namespace: Namespace, batch: Mapping[Block, Delay], is_retry: bool
     ) -> None:
         blocks = list(batch)
-        sources = [self._host.view(block, namespace) for block in blocks]
-        keys = [block.key for block in blocks]
-        positions = await self._lower.write(namespace, keys, sources)
-        failed = {blocks[position]: batch[blocks[position]] for position in sorted(positions)}
-        for delay, written in (Counter(batch.values()) - Counter(failed.values())).items():
-            for receipt in delay.receipts:
-                receipt.settle(written)
-        self._retry_later(failed, WRITE_FAILED)
+        outgoing = Outgoing(
+            [block.key for block in blocks],
+            [self._host.view(block, namespace) for block in blocks],
+            [block.parent for block in blocks],
+            lambda position: self._host.is_promising(blocks[position]),
+        )
+        failed = self._settle(batch, await self._lower.write(namespace, outgoing))
         self._retrying &= not is_retry
         if not failed:
             self._failing.discard(namespace)
@@ -214,6 +221,24 @@ class WriteBack:
         self._pump()
         self._congested &= self.queued_bytes > 0
         self._shrunk.set()
+
+    def _settle(self, batch: Mapping[Block, Delay], causes: Mapping[int, str]) -> bool:
+        """Tell the commits what became of their blocks. Says whether any will be tried again."""
+        blocks, written = list(batch), Counter(batch.values())
+        by_cause: dict[str, dict[Block, Delay]] = {}
+        for position, cause in sorted(causes.items()):
+            delay = by_cause.setdefault(cause, {})[blocks[position]] = batch[blocks[position]]
+            written[delay] -= 1
+        for delay, count in written.items():
+            for receipt in delay.receipts:
+                receipt.settle(count)
+        for cause, unwritten in by_cause.items():
+            if cause not in REFUSALS:
+                self._retry_later(unwritten, cause)
+                continue
+            for delay in unwritten.values():
+                self._count_lost(replace(delay, cause=delay.cause and cause))
+        return any(cause not in REFUSALS for cause in by_cause)
 
     def _retry_later(self, blocks: Mapping[Block, Delay], cause: str) -> None:
         """Their commits hear now that they are not in the tier, since an outage may last."""
@@ -243,7 +268,7 @@ class WriteBack:
 
     def _count_lost(self, delay: Delay) -> None:
         if delay.cause:
-            self._stats.dropped[delay.cause] += 1
+            self._dropped[delay.cause] += 1
         for receipt in delay.receipts:
             receipt.settle(1, dropped=1)
 
@@ -254,7 +279,7 @@ class WriteBack:
         lacking = [key for key, is_there in zip(keys, is_below, strict=True) if not is_there]
         blocks = list(dict.fromkeys(held[key] for key in lacking if key in held))
         evicted = sum(key not in held for key in lacking)
-        self._stats.dropped["queue_full"] += evicted
+        self._dropped["queue_full"] += evicted
         receipt.settle(len(keys) - len(blocks), dropped=evicted)
         self._submit(namespace, blocks, receipt)
 

@@ -88,7 +88,7 @@ class Advised(Policy[Block]):
     ) -> None:
         now, returned = self._clock(), []
         for block in filter(None, held):
-            block.used_at = now
+            block.used_at, block.was_hit = now, True
         if self.advised_size:
             returned = self._make_ordinary(list(filter(_ends_with_request, filter(None, held))))
             held = [None if each and type(each.stamp) is AdvisedChain else each for each in held]
@@ -122,6 +122,11 @@ class Advised(Policy[Block]):
             self._enqueue(block)
         else:
             self._ordinary.restore(block)
+
+    def is_promising(self, block: Block) -> bool:
+        if type(block.stamp) is AdvisedChain:
+            return block.stamp.advice.outlook is not Outlook.OVER
+        return block.was_hit or self._ordinary.is_promising(block)
 
     def discard(self, block: Block) -> None:
         self._let_go(block)

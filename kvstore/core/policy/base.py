@@ -61,6 +61,10 @@ class Policy(ABC, Generic[T]):
     def restore(self, block: T) -> None:
         """A block that was popped while it could not go, now can. It has not been used since."""
 
+    def is_promising(self, block: T) -> bool:
+        """Whether there is a sign that it will be asked for again."""
+        return False
+
     def discard(self, block: T) -> None:
         """Forget a block, if it is known."""
         block.unlink()

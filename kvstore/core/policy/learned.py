@@ -77,6 +77,10 @@ class Learned(Policy[T]):
     def restore(self, block: T) -> None:
         block.link(self._leaving, self._leaving.newer)
 
+    def is_promising(self, block: T) -> bool:
+        """Its chain has been asked for before, though perhaps evicted since."""
+        return bool(block.stamp and (block.stamp.turn or block.stamp.shared))
+
     def discard(self, block: T) -> None:
         block.unlink()
         block.stamp = None

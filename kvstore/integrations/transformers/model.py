@@ -242,7 +242,7 @@ class CachedModel:
         """Load the hit, and compute whatever `generate` cannot be left to."""
         left = len(row.prompt) - row.hit.num_tokens
         if self._single_steps and left > _MOST_SINGLE_STEPS + self._state_size:
-            row.hit = replace(row.hit, num_blocks=0, from_host=0, from_remote=0)
+            row.hit = replace(row.hit, num_blocks=0, from_host=0, from_remote=0, from_disk=0)
         if start := row.hit.num_tokens:
             self._blocks.load(row.job.result(), row.cache)
         advance = partial(self._advance, call, row)

@@ -101,10 +101,12 @@ class KVStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
-        remote = min(self._scheduler.tokens_from_remote(request), num_external_tokens)
+        below, disk = self._scheduler.tokens_from_below(request)
+        below, disk = min(below, num_external_tokens), min(disk, num_external_tokens)
         sources = {
-            CacheHitSource.HOST: num_external_tokens - remote,
-            CacheHitSource.EXTERNAL_UNSPECIFIED: remote,
+            CacheHitSource.HOST: num_external_tokens - below,
+            CacheHitSource.DISK: disk,
+            CacheHitSource.EXTERNAL_UNSPECIFIED: below - disk,
         }
         return {source: tokens for source, tokens in sources.items() if tokens}
 

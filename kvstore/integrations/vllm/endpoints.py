@@ -133,7 +133,12 @@ async def _holding_most(
     )
     return max(
         zip(engines, found, strict=True),
-        key=lambda pair: (pair[1].device_blocks, pair[1].host_blocks, pair[1].num_blocks),
+        key=lambda pair: (
+            pair[1].device_blocks,
+            pair[1].host_blocks,
+            pair[1].disk_blocks,
+            pair[1].num_blocks,
+        ),
     )
 
 

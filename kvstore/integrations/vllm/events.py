@@ -1,12 +1,14 @@
-"""vLLM KV events for the host-tier blocks that this engine stored or loaded."""
+"""vLLM KV events for the blocks in host memory and on disk that this engine stored or loaded."""
 
 import itertools
-from collections import deque
-from collections.abc import Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
+import xxhash
+from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
 from kvstore.client.link import Link
@@ -18,6 +20,8 @@ from kvstore.integrations.vllm.shapes import Shape
 
 # The groups have the same keys, so a block is known by its group's number and then its key.
 _LABEL_BYTES = 2
+# Each takes about 200 bytes of the scheduler's memory. Past this, the oldest are withdrawn.
+_MOST_ON_DISK = 1 << 20
 
 
 @dataclass
@@ -28,10 +32,23 @@ class _Chain:
     group: int
     first: int
     keys: list[bytes]
+    medium: str
+    # An answer from before a reset, or from an earlier service, is void.
+    resets: int
+    link: Link
+
+    @property
+    def on_disk(self) -> bool:
+        return bool(self.medium == MEDIUM_STORAGE)
 
     @property
     def label(self) -> bytes:
         return self.group.to_bytes(_LABEL_BYTES)
+
+    def name_of(self, position: int) -> bytes:
+        """As the service will name the block when it leaves."""
+        key = self.keys[position]
+        return self.label + (xxhash.xxh3_64_digest(key) if self.on_disk else key)
 
 
 class Events:
@@ -45,29 +62,34 @@ class Events:
         shapes: list[Shape],
         kinds: Sequence[tuple[str, int | None]],
         lookahead: int,
+        wake: Callable[[], None],
     ) -> None:
         """`kinds` has what vLLM's own events say of each group: its kind and its window."""
         self._attachment, self._kinds, self._lookahead = attachment, kinds, lookahead
-        self._sizes = [shape.block_size for shape in shapes]
+        self._sizes, self._wake = [shape.block_size for shape in shapes], wake
+        # Open questions about host memory. The disk may answer seconds later, and then wakes us.
         self._asked = 0
         self._link: Link | None = None
-        # From the link's thread, in order: a chain and the positions held, or evicted blocks.
-        self._heard: deque[tuple[_Chain, list[int]] | list[bytes]] = deque()
-        self._announced: dict[bytes, Any] = {}
-        self._void = False
+        # From the link's thread, in order: a chain and the positions held, or a medium and the
+        # blocks that have left it.
+        self._heard: deque[tuple[_Chain | str, list[Any]]] = deque()
+        self._announced: dict[str, OrderedDict[bytes, Any]] = {
+            medium: OrderedDict() for medium in (MEDIUM_CPU, MEDIUM_STORAGE)
+        }
+        self._resets = self._resets_reported = 0
 
     @property
     def pending(self) -> bool:
-        link = self._attachment.last_link
-        lost = self._announced and (self._void or not link or link.closed or link is not self._link)
+        lost = any(self._announced.values()) and self._is_void()
         return bool(self._heard or lost or (self._asked and self._attachment.link))
 
     def saved(self, request: Any, group: int, first: int, span: Span) -> None:
         if link := self._attachment.link:
             self._asked += 1
-            chain = _Chain(request, group, first, span.keys)
-            shards, heard = self.shards.of(group), self._heard
-            link.track(shards, span, chain.label, lambda held: heard.append((chain, held)))
+            for medium in (MEDIUM_CPU, MEDIUM_STORAGE)[: 1 + link.has_disk]:
+                chain = _Chain(request, group, first, span.keys, medium, self._resets, link)
+                hear = partial(self._hear, chain)
+                link.track(self.shards.of(group), span, chain.label, chain.on_disk, hear)
 
     def loaded(self, request: Any, start: int, span: Span) -> None:
         for group, size in enumerate(self._sizes):
@@ -76,37 +98,48 @@ class Events:
 
     def reset(self) -> None:
         """Withdraw every block. One that is saved or loaded later is announced again."""
-        self._void = bool(self._announced or self._asked)
+        self._resets += 1
 
-    def on_evicted(self, keys: list[bytes]) -> None:
-        self._heard.append(keys)
+    def on_evicted(self, names: list[bytes], on_disk: bool) -> None:
+        self._heard.append((MEDIUM_STORAGE if on_disk else MEDIUM_CPU, names))
 
     def take(self) -> list[Any]:
         events = []
-        link = self._attachment.last_link
-        if link is not self._link:
-            events += self._removed(list(self._announced))
-            self._link = link
+        if self._is_void():
+            for medium, announced in self._announced.items():
+                events += self._removed(medium, list(announced))
+            self._link, self._resets_reported = self._attachment.last_link, self._resets
         while self._heard:
-            heard = self._heard.popleft()
-            if isinstance(heard, list):
-                events += self._removed(heard)
-            else:
-                self._asked -= 1
-                events += self._stored(*heard)
-        if self._announced and (self._void or not link or link.closed):
-            events += self._removed(list(self._announced))
-        self._void &= self._asked > 0
-        return events
+            subject, details = self._heard.popleft()
+            if isinstance(subject, str):
+                events += self._removed(subject, details)
+                continue
+            self._asked -= not subject.on_disk
+            if subject.resets == self._resets and not subject.link.closed:
+                events += self._stored(subject, details)
+        on_disk = self._announced[MEDIUM_STORAGE]
+        oldest = list(itertools.islice(on_disk, max(len(on_disk) - _MOST_ON_DISK, 0)))
+        return events + self._removed(MEDIUM_STORAGE, oldest)
 
-    def _removed(self, names: list[bytes]) -> list[Any]:
-        by_group: dict[int, list[Any]] = {}
+    def _is_void(self) -> bool:
+        """Whether what we have announced no longer holds."""
+        link = self._attachment.last_link
+        is_lost = not link or link.closed or link is not self._link
+        return is_lost or self._resets != self._resets_reported
+
+    def _hear(self, chain: _Chain, positions: list[int]) -> None:
+        self._heard.append((chain, positions))
+        if chain.on_disk:
+            self._wake()
+
+    def _removed(self, medium: str, names: list[bytes]) -> list[Any]:
+        announced, by_group = self._announced[medium], dict[int, list[Any]]()
         for name in names:
-            if name in self._announced:
+            if name in announced:
                 group = int.from_bytes(name[:_LABEL_BYTES])
-                by_group.setdefault(group, []).append(self._announced.pop(name))
+                by_group.setdefault(group, []).append(announced.pop(name))
         return [
-            BlockRemoved(block_hashes=hashes, medium=MEDIUM_CPU, group_idx=group)
+            BlockRemoved(block_hashes=hashes, medium=medium, group_idx=group)
             for group, hashes in by_group.items()
         ]
 
@@ -114,10 +147,11 @@ class Events:
         """One event for each unbroken run of blocks that have not been announced."""
         stride = self._sizes[chain.group] // self.shards.key_size
         hashes, new = chain.request.block_hashes[stride - 1 :: stride], []
+        announced = self._announced[chain.medium]
         for at in positions:
-            name, block = chain.label + chain.keys[at], chain.first + at
-            if name not in self._announced and block < len(hashes):
-                self._announced[name] = kv_cache_utils.maybe_convert_block_hash(hashes[block])
+            name, block = chain.name_of(at), chain.first + at
+            if name not in announced and block < len(hashes):
+                announced[name] = kv_cache_utils.maybe_convert_block_hash(hashes[block])
                 new.append(block)
         runs = itertools.groupby(enumerate(new), lambda pair: pair[1] - pair[0])
         blocks = [[block for _, block in run] for _, run in runs]
@@ -140,7 +174,7 @@ class Events:
             block_size=size,
             lora_id=lora and lora.adapter_id,
             lora_name=lora and lora.name,
-            medium=MEDIUM_CPU,
+            medium=chain.medium,
             extra_keys=kv_cache_utils.to_event_extra_keys(extras),
             group_idx=chain.group,
             kv_cache_spec_kind=kind,

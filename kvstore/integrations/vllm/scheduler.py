@@ -118,7 +118,7 @@ class SchedulerHalf:
         if events and events.enable_kv_cache_events:
             lookahead = self._vllm_config.num_hash_lookahead_tokens
             kinds = self._manager.kv_cache_event_metadata
-            self.events = Events(attachment, self._shapes, kinds, lookahead)
+            self.events = Events(attachment, self._shapes, kinds, lookahead, self._loop.wake)
         self._timers = timers = Timers("kvstore-hints")
         self._cache = PrefixCache(
             self._hint_blocks, self._loop, self._adapters, self.events, self._lock, timers, self
@@ -172,9 +172,11 @@ class SchedulerHalf:
         if self.events:
             self.events.loaded(request, waiting.start, waiting.span.cut(0, waiting.hit))
 
-    def tokens_from_remote(self, request: Any) -> int:
-        loading = self._loading.get(request.request_id)
-        return loading[0].from_remote * self._size if loading else 0
+    def tokens_from_below(self, request: Any) -> tuple[int, int]:
+        """Those that were not in host memory, and how many of them were on disk."""
+        if not (loading := self._loading.get(request.request_id)):
+            return 0, 0
+        return loading[0].from_remote * self._size, loading[0].from_disk * self._size
 
     def make_way(self) -> bool:
         """vLLM is out of blocks. True if some that we hold will soon be free."""
@@ -343,9 +345,9 @@ class SchedulerHalf:
             self._warned.add(message)
             log.warning("%s%s", message, example and f": {example}")
 
-    def _on_evicted(self, keys: list[bytes]) -> None:
+    def _on_evicted(self, keys: list[bytes], on_disk: bool) -> None:
         if self.events:
-            self.events.on_evicted(keys)
+            self.events.on_evicted(keys, on_disk)
             self._loop.wake()
 
     def _on_cache_emptied(self) -> None:

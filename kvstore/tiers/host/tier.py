@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from kvstore.core.arena import create_arena, map_arena
+from kvstore.core.extents import Extents
 from kvstore.core.index import Block, Index, Table
 from kvstore.core.namespace import Namespace
 from kvstore.core.policy.advised import Advised
 from kvstore.core.policy.choice import POLICIES
 from kvstore.core.stats import Stats
-from kvstore.tiers.host.extents import Extents
 
 # Eviction follows the policy for this many times the room needed, before a run of
 # neighbours goes instead.
@@ -72,7 +72,7 @@ class HostTier:
 
     @property
     def used_bytes(self) -> int:
-        return self.size - self._extents.free_bytes
+        return self.size - self._extents.free
 
     def table(self, namespace: Namespace) -> Table:
         table = self.tables.get(namespace)
@@ -132,6 +132,10 @@ class HostTier:
             self.index.touch(blocks)
         self.index.unpin(blocks)
         self.on_release()
+
+    def is_promising(self, block: Block) -> bool:
+        """Whether a request is likely to ask for it again."""
+        return self.policy.is_promising(block)
 
     def view(self, block: Block, namespace: Namespace) -> memoryview:
         return self._memory[block.slot : block.slot + namespace.block_bytes]

@@ -13,8 +13,8 @@ import redis
 from kvstore.config import CacheConfig
 from kvstore.core.errors import UnavailableError
 from kvstore.core.namespace import Namespace
-from kvstore.core.stats import Stats
-from kvstore.core.tiers import Interrupt
+from kvstore.core.stats import REDIS_FAILED, Stats
+from kvstore.core.tiers import Interrupt, Outgoing, Straggler
 from kvstore.core.turns import Place
 from kvstore.tiers.redis.fleet import Fleet
 from kvstore.tiers.redis.resp import ReplyError, command
@@ -31,7 +31,7 @@ _DESCRIBE_SECONDS = 5.0
 
 
 class RedisTier(Fleet):
-    name = "Redis"
+    name, level = "Redis", "remote"
 
     def __init__(self, config: CacheConfig, stats: Stats) -> None:
         super().__init__(config, stats)
@@ -64,7 +64,7 @@ class RedisTier(Fleet):
         into: Sequence[memoryview],
         report: Callable[[int, bool], None],
         interrupt: Interrupt,
-    ) -> None:
+    ) -> list[Straggler]:
 
         def read(server: Server, share: Sequence[bytes], at: Sequence[int]) -> int:
             def tell(number: int, sound: bool) -> None:
@@ -78,18 +78,17 @@ class RedisTier(Fleet):
         if corrupt := sum(count or 0 for _, count in await self._on_each(keys, "read", read)):
             self._stats.checksum_failures += corrupt
             log.warning("%d corrupt blocks of namespace %s in Redis", corrupt, namespace.id)
+        return []
 
-    async def write(
-        self, namespace: Namespace, keys: Sequence[bytes], blocks: Sequence[memoryview]
-    ) -> list[int]:
+    async def write(self, namespace: Namespace, blocks: Outgoing) -> dict[int, str]:
         def write(server: Server, share: Sequence[bytes], at: Sequence[int]) -> int:
-            return self.blocks.write(server, namespace, share, [blocks[each] for each in at])
+            return self.blocks.write(server, namespace, share, [blocks.data[each] for each in at])
 
-        outcomes = await self._on_each(keys, "write", write)
+        outcomes = await self._on_each(blocks.keys, "write", write)
         if written := sum(count or 0 for _, count in outcomes):
             self._stats.remote["written_bytes"] += written * namespace.block_bytes
             await self._describe(namespace)
-        return [position for share, count in outcomes if count is None for position in share]
+        return {at: REDIS_FAILED for share, count in outcomes if count is None for at in share}
 
     async def namespaces(self) -> list[Namespace]:
         """Those whose descriptions are in Redis. The list is empty during an outage."""
@@ -124,24 +123,19 @@ class RedisTier(Fleet):
         return deleted
 
     async def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
-        totals: dict[str, Any] = {"bad_keys": []} | dict.fromkeys(
-            ("checked_values", "checked_bytes", "bad_values", "dropped_values"), 0
-        )
-        yield totals
         async for server, page in self._scan(namespace_id):
             for start in range(0, len(page), _VALUES_VERIFIED_A_CALL):
                 keys = page[start : start + _VALUES_VERIFIED_A_CALL]
                 checked_bytes, bad = await self.call(server, "admin", self.blocks.verify, keys)
-                totals["checked_values"] += len(keys)
-                totals["checked_bytes"] += checked_bytes
-                totals["bad_values"] += len(bad)
-                totals["bad_keys"] = [*totals["bad_keys"], *(key.decode() for key in bad)][:100]
                 self._stats.checksum_failures += len(bad)
-                if drop:
-                    totals["dropped_values"] += await self.call(
-                        server, "admin", self.blocks.delete, bad
-                    )
-                yield totals
+                dropped = await self.call(server, "admin", self.blocks.delete, bad) if drop else 0
+                yield {
+                    "checked_values": len(keys),
+                    "checked_bytes": checked_bytes,
+                    "bad_values": len(bad),
+                    "dropped_values": dropped,
+                    "bad_keys": [key.decode() for key in bad],
+                }
 
     async def _scan(self, namespace_id: str | None) -> AsyncIterator[tuple[Server, list[bytes]]]:
         """Our blocks' Redis keys on every shard, a page at a time."""

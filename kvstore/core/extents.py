@@ -1,18 +1,26 @@
-"""Free space in the arena. Blocks of any size share it, and freed neighbours merge."""
+"""Free space in the arena or on a drive. Blocks of any size share it, and holes merge."""
 
 from bisect import bisect_left, insort
 
 
 class Extents:
     def __init__(self, size: int) -> None:
-        self.free_bytes = 0
+        self.free = 0
         self._by_size: list[tuple[int, int]] = []
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
-        self.give(0, size)
+        if size:
+            self.give(0, size)
+
+    def __len__(self) -> int:
+        return len(self._by_size)
+
+    @property
+    def largest(self) -> int:
+        return self._by_size[-1][0] if self._by_size else 0
 
     def take(self, size: int) -> int | None:
-        """The offset of `size` bytes, cut from the smallest hole that fits."""
+        """The offset of `size` units, cut from the smallest hole that fits."""
         position = bisect_left(self._by_size, (size, 0))
         if position == len(self._by_size):
             return None
@@ -38,11 +46,11 @@ class Extents:
     def _add(self, start: int, end: int) -> None:
         insort(self._by_size, (end - start, start))
         self._end_of[start], self._start_of[end] = end, start
-        self.free_bytes += end - start
+        self.free += end - start
 
     def _remove(self, start: int) -> int:
         end = self._end_of.pop(start)
         del self._start_of[end]
         del self._by_size[bisect_left(self._by_size, (end - start, start))]
-        self.free_bytes -= end - start
+        self.free -= end - start
         return end

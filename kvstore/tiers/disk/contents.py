@@ -1,0 +1,222 @@
+"""What all the drives hold together: where a new block goes, and what leaves to make room."""
+
+import asyncio
+import time
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from kvstore.core.namespace import Namespace
+from kvstore.core.stats import NO_ROOM, OVER_BUDGET, Stats
+from kvstore.tiers.disk import format
+from kvstore.tiers.disk.drive import Drive
+from kvstore.tiers.disk.format import ENTRY_BYTES, PAGE, pages_of
+from kvstore.tiers.disk.index import Index, Ref
+from kvstore.tiers.disk.recovery import Recovered, in_order
+
+# The event loop gets a turn after so many blocks.
+_SLICE = 512
+# Before a block is split over several holes, up to this many times its size is evicted, until
+# this share of the drive is free. Small holes then have time to merge with their neighbours.
+_PATIENCE, _SLACK = 4, 0.02
+# Beyond one for each page. Victims on drives that cannot be written make no room.
+_MOST_EVICTIONS = 1024
+_REFUSALS_REMEMBERED = 1 << 14
+
+
+@dataclass(slots=True)
+class Placed:
+    """A block that has its pages, and is not written yet."""
+
+    drive: Drive
+    entry: int
+    tag: int
+    parent: int
+
+
+class Contents:
+    def __init__(self, drives: Sequence[Drive], stats: Stats) -> None:
+        self.drives, self._stats = drives, stats
+        self.index = Index(len(drives), sum(each.space.layout.entries for each in drives))
+        # By namespace number.
+        self.blocks: Counter[int] = Counter()
+        self.described: dict[int, Namespace] = {}
+        self._described_bytes = 0
+        # Each is told the namespace's number and the key's digest of every block that leaves.
+        self.watchers: set[Callable[[int, int], None]] = set()
+        # Why blocks were refused lately. Their descendants would be of no use.
+        self._refused: OrderedDict[int, str] = OrderedDict()
+        self._turn = 0
+
+    def locate(self, ref: Ref) -> tuple[Drive, int]:
+        drive, entry = self.index.locate(ref)
+        return self.drives[drive], entry
+
+    def find(self, tags: Iterable[int]) -> list[Ref]:
+        """0 for a block that no readable drive has."""
+        refs, readable = list(map(self.index.find, tags)), [each.readable for each in self.drives]
+        if all(readable):
+            return refs
+        return [ref if readable[self.index.locate(ref)[0]] else 0 for ref in refs]
+
+    def touch(self, refs: Sequence[Ref]) -> None:
+        for ref in self.index.ends(refs):
+            self.index.touch(ref)
+            drive, entry = self.locate(ref)
+            drive.space.new_times[entry] = self.index.used_at[ref]
+
+    def place(
+        self,
+        drives: Sequence[Drive],
+        namespace: int,
+        nbytes: int,
+        tag: int,
+        parent: int,
+        is_promising: Callable[[], bool],
+    ) -> Placed | str:
+        """Pages on one of these drives, or why the block is refused. Then `enter` or `cancel`."""
+        pages = pages_of(nbytes)
+        cost = pages * PAGE + ENTRY_BYTES
+        drives = [each for each in drives if each.budget.allows(cost, is_promising)]
+        cause = self._refused.get(parent) if drives else OVER_BUDGET
+        if not cause:
+            self.index.add_child(parent)
+            if drive := self._make_room(
+                [each for each in drives if each.space.pages >= pages], pages
+            ):
+                self._refused.pop(tag, None)
+                drive.budget.spend(cost)
+                return Placed(drive, drive.space.take(namespace, nbytes), tag, parent)
+            self.index.remove_child(parent)
+        self._refused[tag] = cause = cause or NO_ROOM
+        if len(self._refused) > _REFUSALS_REMEMBERED:
+            self._refused.popitem(last=False)
+        return cause
+
+    def enter(self, placed: Placed, key: bytes, checksum: bytes) -> None:
+        """List a block that has been written."""
+        index, space = self.index, placed.drive.space
+        ref = index.ref(self.drives.index(placed.drive), placed.entry)
+        # It was written twice at once, or its other copy is on a drive that is down.
+        older = index.find(placed.tag)
+        self.blocks[space.namespace[placed.entry]] += 1
+        if older:
+            self._unlist(older)
+        index.add(ref, placed.tag, placed.parent)
+        if older or not index.has_children(ref):
+            index.touch(ref)
+        space.record(placed.entry, key, checksum, placed.tag, placed.parent, index.used_at[ref])
+
+    def cancel(self, placed: Placed) -> None:
+        space = placed.drive.space
+        placed.drive.budget.spend(-pages_of(space.size_of(placed.entry)) * PAGE - ENTRY_BYTES)
+        space.free(placed.entry)
+        self.index.remove_child(placed.parent)
+
+    def remove(self, ref: Ref, evicted: bool = False) -> None:
+        namespace = self._unlist(ref, evicted)
+        for tell in self.watchers:
+            tell(namespace, self.index.tag[ref] ^ namespace)
+
+    def describe(self, namespace: Namespace) -> None:
+        """For the admin commands. Blocks are good without their description."""
+        number, size = format.namespace_number(namespace.id), _line_bytes(namespace)
+        fits = self._described_bytes + size <= self.drives[0].space.layout.description_bytes
+        if fits and number in self.blocks and number not in self.described:
+            self.described[number] = namespace
+            self._described_bytes += size
+            self._save_descriptions()
+
+    async def refs_of(self, drive: Drive, namespace: int | None) -> AsyncIterator[list[Ref]]:
+        """A drive's blocks, or those of one namespace there, a few at a time."""
+        async for refs in _in_slices(self.index.refs_on(self.drives.index(drive))):
+            namespaces = drive.space.namespace
+            yield [ref for ref in refs if namespace in (None, namespaces[self.locate(ref)[1]])]
+
+    async def remove_from(self, drive: Drive, namespace: int | None) -> int:
+        removed = 0
+        async for refs in self.refs_of(drive, namespace):
+            for ref in refs:
+                self.remove(ref)
+            removed += len(refs)
+        return removed
+
+    async def adopt(self, drive: Drive, found: Recovered) -> None:
+        """List the blocks that a drive's index has."""
+        index, space, number = self.index, drive.space, self.drives.index(drive)
+        self._stats.disk["checksum_failures"] += found.damaged
+        async for entries in _in_slices(found.blocks):
+            self.blocks.update(map(space.namespace.__getitem__, entries))
+            for entry in entries:
+                tag, parent = found.tag[entry], found.parent[entry]
+                if other := index.find(tag):
+                    self._unlist(other)
+                    found.used_at[entry] |= 1
+                index.add_child(parent)
+                index.add(index.ref(number, entry), tag, parent)
+        ends = array("I")
+        async for entries in _in_slices(found.blocks):
+            ends.extend(
+                entry
+                for entry in entries
+                if found.used_at[entry] or not index.has_children(index.ref(number, entry))
+            )
+        # A time that lies ahead is damaged, or the clock has been set back.
+        now, times = time.time_ns(), found.used_at
+        newest_first = await asyncio.to_thread(in_order, ends, lambda entry: -times[entry])
+        async for entries in _in_slices(newest_first):
+            for entry in entries:
+                index.enter_as_oldest(index.ref(number, entry), min(times[entry], now))
+        for namespace in found.namespaces:
+            self.describe(namespace)
+        self._save_descriptions()
+
+    def _make_room(self, drives: Sequence[Drive], pages: int) -> Drive | None:
+        freed = 0
+        for _ in range(pages + _MOST_EVICTIONS if drives else 0):
+            roomy = [each for each in drives if each.space.has_room(pages)]
+            if whole := [each for each in roomy if each.space.holes.largest >= pages]:
+                self._turn += 1
+                return whole[self._turn % len(whole)]
+            has_slack = any(each.space.holes.free >= _SLACK * each.space.pages for each in roomy)
+            if roomy and (has_slack or freed >= _PATIENCE * pages):
+                break
+            if not (victim := self.index.choose_victim()):
+                break
+            drive, entry = self.locate(victim)
+            freed += pages_of(drive.space.size_of(entry))
+            self.remove(victim, evicted=True)
+            self._stats.disk["evicted_blocks"] += 1
+        roomy = [each for each in drives if each.space.has_room(pages)]
+        return max(roomy, key=lambda each: each.space.holes.free, default=None)
+
+    def _unlist(self, ref: Ref, evicted: bool = False) -> int:
+        """Returns its namespace's number."""
+        drive, entry = self.locate(ref)
+        namespace = drive.space.namespace[entry]
+        self.index.remove(ref, evicted)
+        drive.space.free(entry)
+        self.blocks[namespace] -= 1
+        if not self.blocks[namespace]:
+            del self.blocks[namespace]
+            if described := self.described.pop(namespace, None):
+                self._described_bytes -= _line_bytes(described)
+                self._save_descriptions()
+        return namespace
+
+    def _save_descriptions(self) -> None:
+        for drive in self.drives:
+            drive.new_descriptions = self.described.values()
+
+
+def _line_bytes(namespace: Namespace) -> int:
+    return len(format.pack_descriptions([namespace]))
+
+
+async def _in_slices(numbers: Iterable[int]) -> AsyncIterator[list[int]]:
+    each = iter(numbers)
+    while piece := list(islice(each, _SLICE)):
+        yield piece
+        await asyncio.sleep(0)

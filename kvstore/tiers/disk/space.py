@@ -1,0 +1,101 @@
+"""Where one drive's blocks lie, and which pages and entries are free. It does no I/O."""
+
+from array import array
+from collections.abc import Iterator
+
+from kvstore.core.extents import Extents
+from kvstore.tiers.disk.format import FREE_ENTRY, PAGE, Entry, Layout, pages_of
+
+
+class Space:
+    """The index file's entries as columns, since an object for each would take far more memory.
+
+    A block is known by the number of its first entry. It lies in one run of pages if a hole is
+    large enough, and else in several, so that a large block never evicts out of order.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.namespace, self.page, self.length, self.following = (array("Q") for _ in range(4))
+        self._checksum_halves = array("Q"), array("Q")
+        # The blocks file's present size, and the free pages within it.
+        self.pages, self.holes = 0, Extents(0)
+        self.free_entries = array("I")
+        # What the index file has yet to be told: whole entries, and times of use.
+        self.new_entries: dict[int, bytes] = {}
+        self.new_times: dict[int, int] = {}
+
+    @property
+    def columns(self) -> tuple["array[int]", ...]:
+        return self.namespace, self.page, self.length, self.following, *self._checksum_halves
+
+    @property
+    def used_pages(self) -> int:
+        return self.pages - self.holes.free
+
+    def add_pages(self, count: int) -> None:
+        self.holes.give(self.pages, count)
+        self.pages += count
+
+    def has_room(self, pages: int) -> bool:
+        most_runs = 1 if self.holes.largest >= pages else min(pages, len(self.holes))
+        spare_entries = len(self.free_entries) + self.layout.entries - len(self.page)
+        return self.holes.free >= pages and spare_entries >= most_runs
+
+    def take(self, namespace: int, nbytes: int) -> int:
+        """There must be room."""
+        numbers: list[int] = []
+        while nbytes:
+            pages = min(pages_of(nbytes), self.holes.largest)
+            page, number = self.holes.take(pages), self._new_entry()
+            assert page is not None
+            self.namespace[number], self.page[number], self.following[number] = namespace, page, 0
+            self.length[number] = min(nbytes, pages * PAGE)
+            nbytes -= self.length[number]
+            if numbers:
+                self.following[numbers[-1]] = number + 1
+            numbers.append(number)
+        return numbers[0]
+
+    def free(self, block: int) -> None:
+        self.new_times.pop(block, None)
+        for number in self.entries_of(block):
+            self.new_entries[number] = FREE_ENTRY
+            self.holes.give(self.page[number], pages_of(self.length[number]))
+            self.free_entries.append(number)
+
+    def entries_of(self, block: int) -> Iterator[int]:
+        while block >= 0:
+            yield block
+            block = self.following[block] - 1
+
+    def runs(self, block: int) -> list[tuple[int, int]]:
+        return [(self.page[each] * PAGE, self.length[each]) for each in self.entries_of(block)]
+
+    def size_of(self, block: int) -> int:
+        if not self.following[block]:
+            return self.length[block]
+        return sum(map(self.length.__getitem__, self.entries_of(block)))
+
+    def checksum(self, block: int) -> bytes:
+        first, second = self._checksum_halves
+        return (first[block] | second[block] << 64).to_bytes(16, "little")
+
+    def record(
+        self, block: int, key: bytes, checksum: bytes, tag: int, parent: int, used_at: int
+    ) -> None:
+        """The block's pages have been written."""
+        first, second = self._checksum_halves
+        second[block], first[block] = divmod(int.from_bytes(checksum, "little"), 1 << 64)
+        for number in self.entries_of(block):
+            run = self.page[number], self.length[number], self.following[number]
+            own_key = key if number == block else b""
+            entry = Entry(self.namespace[block], tag, parent, *run, own_key, checksum)
+            self.new_entries[number] = entry.pack(number, used_at)
+
+    def _new_entry(self) -> int:
+        if self.free_entries:
+            return self.free_entries.pop()
+        for column in self.columns:
+            column.append(0)
+        return len(self.page) - 1
