@@ -1,4 +1,4 @@
-"""`plan`: how much host memory and Redis a trace needs."""
+"""`plan`: how much host memory, disk and Redis a trace needs."""
 
 import gc
 import re
@@ -12,8 +12,9 @@ from rich.console import RenderableType
 from kvstore.cli.output import json_option, parsed_by, progress_bar, report, require, table
 from kvstore.core.text import format_size, parse_size, printable
 from kvstore.tools.plan import shape
+from kvstore.tools.plan.fleet import Fleet
 from kvstore.tools.plan.replay import NAMES
-from kvstore.tools.plan.report import Fleet, default_capacities, make_plan
+from kvstore.tools.plan.report import LOWER_TIERS, default_capacities, make_plan
 from kvstore.tools.plan.trace import read_trace
 
 _MOONCAKE_BLOCK_SIZE = 512
@@ -36,6 +37,12 @@ def _blocks(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> int:
+    if not (size := parse_size(text)):
+        raise ValueError(f"{text!r} must be a size over 0")
+    return size
+
+
 def _link(text: str) -> float:
     """Bytes a second."""
     match = re.fullmatch(r"([\d.]+\s*[kmgt]?)(?:bit|bps|be)(?:/s)?", text.strip().lower())
@@ -55,9 +62,18 @@ def _link(text: str) -> float:
 @click.option("--head-dim", type=_COUNT, help="and the size of a head.")
 @click.option("--dtype", help="What the KV is stored as.  [default: 16 bits]")
 @click.option(
+    "--disk-size", type=parsed_by(_size), metavar="SIZE", help="Add a disk tier to each node."
+)
+@click.option(
+    "--disk-write-budget",
+    type=parsed_by(_size),
+    metavar="SIZE",
+    help="The most that a node may write to it in 24 hours.  [default: the service's]",
+)
+@click.option(
     "--redis-memory", type=parsed_by(parse_size), metavar="SIZE", help="Add a Redis tier below."
 )
-@click.option("--nodes", type=_COUNT, default=1, help="Machines, each with that host memory.")
+@click.option("--nodes", type=_COUNT, default=1, help="Machines, each with that memory and disk.")
 @click.option(
     "--node-link", type=parsed_by(_link), metavar="SPEED", help="A node's link, such as 25Gbit."
 )
@@ -69,6 +85,8 @@ def plan(
     blocks: list[int] | None,
     host_memory: list[int] | None,
     block_size: int | None,
+    disk_size: int | None,
+    disk_write_budget: int | None,
     redis_memory: int | None,
     nodes: int,
     node_link: float | None,
@@ -82,8 +100,10 @@ def plan(
         raise click.UsageError("give --blocks or --host-memory, not both")
     if (node_link or redis_link) and not redis_memory:
         raise click.UsageError("links carry Redis's traffic: give --redis-memory too")
+    if disk_write_budget and not disk_size:
+        raise click.UsageError("--disk-write-budget needs --disk-size")
     token_bytes = _token_bytes(**kv)
-    if (host_memory or redis_memory) and not token_bytes:
+    if (host_memory or disk_size or redis_memory) and not token_bytes:
         raise click.UsageError(
             "sizes in bytes need --model, or --layers, --kv-heads and --head-dim"
         )
@@ -107,6 +127,8 @@ def plan(
 
     redis_blocks = in_blocks(redis_memory) if redis_memory else 0
     fleet = Fleet(block_size, token_bytes, redis_blocks, nodes, node_link, redis_link)
+    if disk_size:
+        fleet = fleet.with_disk(disk_size, disk_write_budget)
     capacities = blocks or list(map(in_blocks, host_memory or ())) or default_capacities(trace)
     with progress_bar("replaying", "requests") as update:
         result = make_plan(trace, capacities, fleet, update)
@@ -138,31 +160,75 @@ def _describe(result: dict[str, Any], fleet: Fleet) -> Iterator[RenderableType]:
     )
     if fleet.nodes > 1:
         yield f"Sizes are for each of {fleet.nodes} nodes, which get the requests in turn."
-    rows, loads = [], []
+    rows, lower_rows, disk_loads, redis_loads = [], [], [], []
     for at in range(0, len(result["results"]), len(NAMES)):
         default, *_ = results = result["results"][at : at + len(NAMES)]
         size = {"host memory": format_size(default["host_bytes"])} if fleet.token_bytes else {}
         row = size | {"blocks": f"{default['blocks']:,}"}
         row |= {each["policy"]: f"{each['hit_rate']:.2%}" for each in results}
-        if fleet.redis_blocks:
-            row["default with Redis"] = f"{default['hit_rate_with_redis']:.2%}"
+        lower = {tiers: default[field] for field, tiers in LOWER_TIERS.items() if field in default}
+        # With both tiers these would not fit a terminal, so they get a table of their own.
+        prefix = "with" if len(lower) > 1 else "default with"
+        rates = {f"{prefix} {tiers}": f"{rate:.2%}" for tiers, rate in lower.items()}
         if fleet.token_bytes:
-            row["tokens saved"] = f"{default['tokens_saved']:,}"
+            rates["tokens saved"] = f"{default['tokens_saved']:,}"
+        if len(lower) > 1:
+            lower_rows.append(size | rates)
+        else:
+            row |= rates
         rows.append(row)
+        if load := default.get("disk_load"):
+            disk_loads.append(size | _describe_rates(load))
         if load := default.get("redis_load"):
-            loads.append(size | _describe_load(load))
-    yield from ("", table(list(rows[0]), [list(row.values()) for row in rows]))
-    if loads:
+            redis_loads.append(size | _describe_redis_load(load))
+    yield from ("", _table(rows))
+    if lower_rows:
+        yield from ("", "The default policy, with tiers below host memory:", "", _table(lower_rows))
+    if disk_loads:
+        yield from ("", "A node's disk in the busiest minute. This is a model, not a measurement.")
+        yield from ("", _table(disk_loads), "")
+        # The disk is written the same whatever host memory holds.
+        yield from _describe_wear(default["disk_load"], fleet)
+    elif fleet.disk_bytes:
+        yield "The load on the disk needs a timestamp on every line, and time between them."
+    if redis_loads:
         yield from ("", "Redis in the busiest minute. This is a model, not a measurement.", "")
-        yield table(list(loads[0]), [list(row.values()) for row in loads])
+        yield _table(redis_loads)
     elif fleet.redis_blocks:
         yield "The load on Redis needs a timestamp on every line, and time between them."
 
 
-def _describe_load(load: dict[str, float]) -> dict[str, str]:
-    row = {
+def _table(rows: list[dict[str, str]]) -> RenderableType:
+    return table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _describe_wear(load: dict[str, float], fleet: Fleet) -> Iterator[str]:
+    size, budget = format_size(fleet.disk_bytes), format_size(fleet.disk_write_budget)
+    yield (
+        f"The busiest node writes {format_size(load['written_bytes_per_day'])} a day, which is"
+        f" {load['drive_writes_per_day']:,.2f} drive writes a day for {size}."
+    )
+    if load["over_write_budget"]:
+        yield (
+            f"That is over the write budget of {budget}. The service would skip writes, so expect"
+            " fewer disk hits than shown. Raise disk_write_budget if the drives can take it."
+        )
+    elif load["tight_write_budget"]:
+        yield (
+            f"That reaches the last quarter of the write budget of {budget}, where the service"
+            " writes only blocks that are likely to come back. Expect fewer disk hits than shown."
+        )
+    else:
+        yield f"That is within the write budget of {budget}."
+
+
+def _describe_rates(load: dict[str, float]) -> dict[str, str]:
+    return {
         "reads": f"{format_size(load['read_bytes_per_second'])}/s",
         "writes": f"{format_size(load['write_bytes_per_second'])}/s",
-        "shards": str(load["shards"]),
     }
+
+
+def _describe_redis_load(load: dict[str, float]) -> dict[str, str]:
+    row = _describe_rates(load) | {"shards": str(load["shards"])}
     return row | ({"of a node's link": f"{use:.0%}"} if (use := load.get("node_link_use")) else {})

@@ -22,6 +22,7 @@ LINES = [
 CLEAN = "".join(json.dumps(line) + "\n" for line in LINES)
 # 1 MiB a block of 512 tokens.
 SHAPE = ("--layers", 4, "--kv-heads", 2, "--head-dim", 64)
+ON_DISK = 2**20 + 128
 
 
 @pytest.fixture
@@ -34,6 +35,12 @@ def plan(*arguments):
     done = CliRunner().invoke(cli, ["plan", *map(str, arguments), "--json"], catch_exceptions=False)
     assert done.exit_code == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def shown(*arguments):
+    done = CliRunner().invoke(cli, ["plan", *map(str, arguments)], catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
+    return " ".join(done.stdout.split())
 
 
 def test_it_gives_the_hit_rate_by_policy_and_capacity_and_draws_it(trace, scratch):
@@ -66,12 +73,72 @@ def test_with_a_shape_it_speaks_in_bytes_tokens_and_shards(trace):
             "node_link_use": 2**20 / 1e6,
         },
     }
-    shown = run_cli("plan", trace, *options, *links).stdout
-    assert "1 MiB" in shown
-    assert "This is a model" in shown
+    text = run_cli("plan", trace, *options, *links).stdout
+    assert "1 MiB" in text
+    assert "This is a model" in text
     assert (
         plan(trace, "--block-size", 64, "--blocks", 1, *SHAPE)["results"][0]["host_bytes"] == 2**17
     )
+
+
+def test_a_disk_adds_hits_and_takes_reads_off_redis(trace, scratch):
+    options = (trace, "--blocks", 1, "--redis-memory", "1GiB", *SHAPE)
+    (_, without, _) = plan(*options)["results"]
+    options += ("--disk-size", 3 * ON_DISK)
+    result = plan(*options)
+    assert result["disk"] == {"bytes": 3 * ON_DISK, "blocks": 3, "write_budget_bytes": 2**40}
+    # Block 3 pushes block 2 off the disk. So the third request finds a block in each tier,
+    # and block 2 is written again: five writes in two seconds.
+    assert result["results"][1] == without | {
+        "hit_rate_with_disk": 3 / 8,
+        "hit_rate_with_disk_and_redis": 4 / 8,
+        "disk_load": {
+            "read_bytes_per_second": ON_DISK / 2,
+            "write_bytes_per_second": 5 * ON_DISK / 2,
+            "written_bytes_per_day": 5 * ON_DISK * 43200,
+            "drive_writes_per_day": 72000,
+            "tight_write_budget": False,
+            "over_write_budget": False,
+        },
+        "redis_load": without["redis_load"] | {"read_bytes_per_second": 2**20 / 2},
+    }
+    assert without["redis_load"]["read_bytes_per_second"] == 2 * 2**20 / 2
+    text = shown(*options, "--plot", scratch / "curves.svg")
+    assert "1 MiB 37.50% 50.00% 50.00% 2,012" in text
+    assert "writes 211 GiB a day, which is 72,000.00 drive writes" in text
+    for tiers in ("disk", "Redis", "disk and Redis"):
+        assert f">default, with {tiers}</text>" in (scratch / "curves.svg").read_text()
+
+
+def test_each_node_has_its_own_disk_and_the_busiest_is_shown(trace):
+    result = plan(trace, "--blocks", 1, "--disk-size", "1TiB", "--nodes", 2, *SHAPE)
+    # The second request goes to a node that has nothing. The first node reads 2 and writes 3.
+    lru = result["results"][1]
+    assert (lru["hit_rate"], lru["hit_rate_with_disk"], lru["tokens_saved"]) == (1 / 8, 3 / 8, 1500)
+    assert lru["disk_load"]["read_bytes_per_second"] == 2 * ON_DISK / 2
+    assert lru["disk_load"]["write_bytes_per_second"] == 3 * ON_DISK / 2
+    assert lru["disk_load"]["written_bytes_per_day"] == 3 * ON_DISK * 43200
+    assert result["disk"]["write_budget_bytes"] == 3 * 2**40
+
+
+@pytest.mark.parametrize(
+    ("budget", "words"), [(8, "is within the"), (6, "reaches the last quarter"), (5, "is over the")]
+)
+def test_the_write_budget_is_held_against_the_busiest_24_hours(trace, budget, words):
+    # Hours 20 and 30 write six blocks, though neither calendar day does.
+    hours = {0: [0], 20: [1, 2, 3], 30: [4, 5, 6], 72: [7]}
+    lines = [{"timestamp": hour * 3600_000, "hash_ids": ids} for hour, ids in hours.items()]
+    trace.write_text("\n".join(map(json.dumps, lines)))
+    options = ("--disk-size", "1GiB", "--disk-write-budget", budget * ON_DISK)
+    assert words in shown(trace, "--blocks", 1, *options, *SHAPE)
+
+
+def test_a_disk_holds_whole_pages_and_its_load_needs_timestamps(trace):
+    trace.write_text('{"hash_ids": [0, 1]}\n' * 2)
+    options = (trace, "--blocks", 1, "--block-size", 3, "--disk-size", "1MiB", *SHAPE)
+    # A block of 6 KiB takes 8 KiB and 128 bytes.
+    assert plan(*options)["disk"]["blocks"] == 126
+    assert "load on the disk needs a timestamp" in shown(*options)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +200,10 @@ def test_other_bad_input_gets_one_line(trace, scratch):
         "no number of blocks": [trace, "--blocks", "2,000"],
         "need --model": [trace, "--host-memory", "1GiB"],
         "less than a block": [trace, "--host-memory", "1KiB", *SHAPE],
+        "bytes need": [trace, "--disk-size", "1TiB"],
+        "of disk is less than a block": [trace, "--disk-size", "1MiB", *SHAPE],
+        "a size over 0": [trace, "--disk-size", "0", *SHAPE],
+        "needs --disk-size": [trace, "--disk-write-budget", "1TiB"],
         "like 25Gbit": [trace, "--node-link", "25"],
     }.items():
         done = run_cli("plan", *arguments)
@@ -163,6 +234,27 @@ def test_the_service_hits_as_often_as_the_planner_says_from_its_own_recording(
     (rate,) = [each["hit_rate"] for each in result["results"] if each["policy"] == policy]
     assert round(rate * result["total_blocks"]) == service.status()["host"]["hit_blocks"]
     assert result["block_size"] == 16
+
+
+def test_a_real_disk_hits_about_as_the_planner_says(start_service, cleanup, scratch):
+    file, chains, size = scratch / "trace.jsonl", as_keys(chats(200)), "2MiB"
+    disk = {"disk_path": scratch / "disk", "disk_size": size}
+    service = start_service(host_memory=100 * 64, eviction_policy="lru", trace_file=file, **disk)
+    store, served = open_tensor_store(cleanup, service), 0
+    for keys in chains:
+        with store.prefetch(keys).result() as hit:
+            served += hit.num_blocks
+        store.save(keys, range(len(keys)))
+        store.flush()
+    wait_until(lambda: file.read_text().count("\n") == len(chains))
+    shape = ("--layers", 1, "--kv-heads", 1, "--head-dim", 1)
+    result = plan(file, "--blocks", 100, "--disk-size", size, *shape)
+    lru, status = result["results"][1], service.status()
+    assert status["disk"]["evicted_blocks"] and lru["hit_rate_with_disk"] > 1.2 * lru["hit_rate"]
+    # The service keeps a little of the disk for its own files.
+    assert status["disk"]["blocks"] == pytest.approx(result["disk"]["blocks"], rel=0.02)
+    assert served / result["total_blocks"] == pytest.approx(lru["hit_rate_with_disk"], rel=0.02)
+    assert status["disk_health"]["write_budget_bytes"] == result["disk"]["write_budget_bytes"]
 
 
 def test_a_recording_is_anonymous_bounded_and_has_each_request_once(

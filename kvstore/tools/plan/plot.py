@@ -10,6 +10,10 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from kvstore.core.text import format_size
 from kvstore.tools.plan.replay import NAMES
+from kvstore.tools.plan.report import LOWER_TIERS
+
+# With markers, since one capacity makes no line.
+_STYLES = ("s:", "^--", "D-.")
 
 
 def check_target(path: str) -> None:
@@ -28,9 +32,10 @@ def draw(plan: dict[str, Any], title: str, path: str) -> None:
         rows = [row for row in results if row["policy"] == policy]
         sizes, color = [row["blocks"] for row in rows], f"C{number}"
         axes.plot(sizes, [row["hit_rate"] for row in rows], "o-", color=color, label=policy)
-        if policy == "default" and "hit_rate_with_redis" in rows[0]:
-            rates = [row["hit_rate_with_redis"] for row in rows]
-            axes.plot(sizes, rates, "--", color=color, label="default, with Redis")
+        for (field, tiers), style in zip(LOWER_TIERS.items(), _STYLES, strict=True):
+            if policy == "default" and field in rows[0]:
+                rates = [row[field] for row in rows]
+                axes.plot(sizes, rates, style, color=color, label=f"default, with {tiers}")
     in_bytes = "host_bytes" in rows[0]
     axes.set_xscale("log")
     axes.set_xticks(

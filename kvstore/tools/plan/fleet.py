@@ -1,0 +1,43 @@
+"""The machines that a plan is for."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from kvstore.core.text import format_size
+
+_PAGE_BYTES, _ENTRY_BYTES = 4096, 128
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """Requests go to the nodes in turn. Links are in bytes a second, and each node has the disk."""
+
+    block_size: int
+    token_bytes: int | None = None
+    redis_blocks: int = 0
+    nodes: int = 1
+    node_link: float | None = None
+    redis_link: float | None = None
+    disk_bytes: int = 0
+    disk_write_budget: int = 0
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block_size * (self.token_bytes or 0)
+
+    @property
+    def block_bytes_on_disk(self) -> int:
+        return self.block_bytes + -self.block_bytes % _PAGE_BYTES + _ENTRY_BYTES
+
+    @property
+    def disk_blocks(self) -> int:
+        return self.disk_bytes // self.block_bytes_on_disk
+
+    def with_disk(self, size: int, write_budget: int | None) -> Self:
+        if size < self.block_bytes_on_disk:
+            raise ValueError(
+                f"{format_size(size)} of disk is less than a block,"
+                f" which takes {self.block_bytes_on_disk:,} bytes there"
+            )
+        budget = write_budget or max(3 * size, 1 << 40)
+        return replace(self, disk_bytes=size, disk_write_budget=budget)
