@@ -14,8 +14,9 @@ RUN python3 -m venv --without-pip /opt/kvstore \
 
 FROM ${BASE}
 COPY --from=build /opt/kvstore /opt/kvstore
-# Open to any user id, like /tmp. The sockets have permissions of their own.
-RUN mkdir -m 1777 /run/kvstore
+# Open to any user id, like /tmp. The sockets and the disk tier's folder have permissions of their
+# own. A new volume that is mounted on either takes this mode.
+RUN mkdir -m 1777 /run/kvstore /var/lib/kvstore
 # In a file, so that variables and flags can override it.
 RUN mkdir /etc/kvstore \
     && echo "listen: unix:///run/kvstore/kvstore.sock" >/etc/kvstore/default.yaml

@@ -19,9 +19,11 @@ services:
       KVSTORE_SOCKET_MODE: "660"
       KVSTORE_METRICS_LISTEN: 0.0.0.0:9410
       KVSTORE_HOST_MEMORY: 1GiB
+      KVSTORE_DISK_PATH: /var/lib/kvstore/blocks
+      KVSTORE_DISK_SIZE: ${DISK_SIZE:-10GiB}
       KVSTORE_REDIS_URL: redis://valkey:6379
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:9410:9410"]
-    volumes: ["socket:/run/kvstore"]
+    volumes: ["socket:/run/kvstore", "disk:/var/lib/kvstore"]
     mem_limit: 1552m
     read_only: true
     cap_drop: [ALL]
@@ -63,4 +65,6 @@ services:
 
 volumes:
   socket:
+  # Outlasts `down`. `down --volumes` deletes it.
+  disk:
   models:

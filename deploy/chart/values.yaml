@@ -17,6 +17,7 @@ imagePullSecrets: []
 # The arena, in Mi, Gi or Ti.
 hostMemory: 16Gi
 # Added to the arena to make the memory request and limit. Defaults to 512Mi and 1/64 of the arena.
+# A disk tier's index gets 600Mi for each Ti besides.
 memoryHeadroom: ""
 # A request. There is no limit, since a throttled service makes engines miss.
 cpu: 1
@@ -41,6 +42,7 @@ daemonset:
   hostPath: /run/kvstore
   # Give the folder to runAsGroup in an init container, which runs as uid 0 with no capabilities.
   # If false, the folder must be there already, with that group and mode 2770.
+  # The same goes for the release's folder in each of disk.hostPaths.
   prepareHostPath: true
   maxUnavailable: 1
   nodeSelector: {}
@@ -50,6 +52,17 @@ daemonset:
   priorityClassName: ""
   podAnnotations: {}
   podLabels: {}
+
+# A tier on local disk, between the arena and Redis. It works without Redis too.
+disk:
+  # Each service's total, in Mi, Gi or Ti. If empty, there is no disk tier.
+  size: ""
+  # For a DaemonSet: where each drive is mounted on the nodes, such as [/mnt/nvme0, /mnt/nvme1].
+  # They share the size equally, and the release writes only to kvstore.NAMESPACE.NAME in each.
+  # A sidecar takes none: its tier is in an emptyDir.
+  hostPaths: []
+  # The most that each service writes in 24 hours. Defaults to 3 x size, or 1Ti if that is more.
+  writeBudget: ""
 
 # gRPC over TCP, for routers. Engines do not need it.
 grpc:

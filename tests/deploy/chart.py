@@ -34,12 +34,16 @@ EVERYTHING = {
     "config": {"max_request_keys": 2_000_000, "hint_ttl": "1m", "require_salt": False},
 }
 KV_AWARE = {"vllm": {"enabled": True, "replicas": 2}, "router": {"enabled": True}}
+DRIVES = {"disk": {"size": "64Mi", "hostPaths": ["/mnt/nvme0", "/mnt/nvme1/"]}}
+SIDECAR_DISK = {"mode": "sidecar", "disk": {"size": "64Mi"}}
 VARIANTS = {
     "default": {},
     "everything": EVERYTHING,
     "sidecar": {"mode": "sidecar", "vllm": {"enabled": True}},
     "sidecar-everything": EVERYTHING | {"mode": "sidecar"},
     "assigned-ids": {"mode": "sidecar", "runAsUser": None, "runAsGroup": None, **ROUTED, **VALKEY},
+    "disk": EVERYTHING | DRIVES,
+    "sidecar-disk": ROUTED | SIDECAR_DISK,
     "router": EVERYTHING | KV_AWARE,
     "closed": {"networkPolicy": {"enabled": True}},
     "sentinel": {

@@ -53,8 +53,10 @@ def engine(workshop):
 def install(images, scratch, cleanup):
     scratch.chmod(0o755)
 
-    def install(values, **secrets):
-        objects = render(merged({"hostMemory": "32Mi", **OWN_IDS}, values))
+    def install(values, release="kvstore", **secrets):
+        objects = render(merged({"hostMemory": "32Mi", **OWN_IDS}, values), release)
+        for drive in values.get("disk", {}).get("hostPaths", []):
+            (scratch / drive.lstrip("/")).mkdir(parents=True, exist_ok=True)
         tokens = {"hint": "for-routers\n", "data": "for-data\n", "admin": "for-admins\n"}
         usual = {"tokens": tokens, "redis": {"password": 'a "hard" $word#\\1\r\n'}}
         return Node(objects, usual | secrets, images, scratch, cleanup)

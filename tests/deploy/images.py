@@ -15,7 +15,7 @@ from support.servers import ROOT
 IS_ROOT = os.geteuid() == 0
 SYSTEM_PATH = "/usr/bin:/bin"
 # The folders that the Dockerfiles write to.
-_IMAGE_PATH = re.compile(r"(?<![\w.-])/(?=build\b|opt/|run/kvstore|etc/kvstore)")
+_IMAGE_PATH = re.compile(r"(?<![\w.-])/(?=build\b|opt/|run/kvstore|etc/kvstore|var/lib/kvstore)")
 
 
 @dataclass
@@ -49,7 +49,7 @@ def build(dockerfile, folder):
                     stages[stage] = image.root.rename(folder / stage)
                 stage = text.split()[-1]
                 image = Image(folder / "root", dict(base_env))
-                for name in ("opt", "run", "etc"):
+                for name in ("opt", "run", "etc", "var/lib"):
                     (image.root / name).mkdir(parents=True)
             case "COPY":
                 _copy(image, text.split(), stages)

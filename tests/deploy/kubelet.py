@@ -177,10 +177,17 @@ class Pod:
             folder.chmod(0o777 if "emptyDir" in volume else 0o755)
         return folder
 
+    def _source(self, mount):
+        volume = self.volumes[mount["name"]]
+        if not (folder := volume / mount.get("subPath", "")).exists():
+            folder.mkdir()
+            shutil.copymode(volume, folder)
+        return folder
+
     def _prepare(self, container, command, args):
         image = self.node.images[container["image"].partition(":")[0]]
         mounted = container.get("volumeMounts", [])
-        mounts = {it["mountPath"]: self.volumes[it["name"]] for it in mounted}
+        mounts = {it["mountPath"]: self._source(it) for it in mounted}
 
         def localize(text):
             return image.localize(replace_all(text, mounts | self.node.network))

@@ -1,12 +1,15 @@
 """Every variant goes through a real API server's validation and Pod Security admission."""
 
+import shutil
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
 from deploy.chart import (
     BASE,
     CHART,
+    DRIVES,
     NAMESPACE,
     VARIANTS,
     containers,
@@ -89,6 +92,25 @@ def test_a_variant_installs_and_its_pods_are_admitted(cluster, variant):
                 for port in container["ports"]:
                     port.pop("hostPort", None)
         assert not admit(cluster, template, "restricted")
+
+
+def test_a_release_from_before_the_disk_tier_upgrades_with_its_values_reused(cluster, tmp_path):
+    older = shutil.copytree(CHART, tmp_path / "chart")
+    values = yaml.safe_load((older / "values.yaml").read_text())
+    del values["disk"]
+    (older / "values.yaml").write_text(yaml.safe_dump(values))
+
+    def run(*arguments, values=None):
+        done = helm(*arguments, "--namespace=default", values=values, kubeconfig=cluster.kubeconfig)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    run("install", "reused", older, values=BASE)
+    run("upgrade", "reused", CHART, "--reuse-values")
+    assert "disk_size" not in run("get", "manifest", "reused")
+    notes = run("upgrade", "reused", CHART, "--reuse-values", values=DRIVES)
+    assert "/mnt/nvme1/kvstore.default.reused-kvstore\n" in notes
+    assert "disk_size: 64Mi" in run("get", "manifest", "reused")
 
 
 def test_a_release_upgrades_from_one_variant_to_the_next(cluster):

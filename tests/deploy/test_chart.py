@@ -11,9 +11,11 @@ import kvstore
 from deploy.chart import (
     BASE,
     CHART,
+    DRIVES,
     KV_AWARE,
     ROUTERS,
     SCRAPERS,
+    SIDECAR_DISK,
     VARIANTS,
     containers,
     helm,
@@ -69,6 +71,14 @@ def test_a_variant_lints_and_its_settings_are_valid_and_name_mounted_files(varia
         ({"redis": {"url": "redis://cache", "tls": {"secret": "a"}}}, "starts with rediss"),
         ({"valkey": {"enabled": True}}, "needs redis.password.secret"),
         ({"config": {"host_memory": "1Gi"}}, "sets config.host_memory itself"),
+        ({"config": {"disk_path": "/mnt/a"}}, "sets config.disk_path itself"),
+        ({"disk": {"size": "1Ti"}}, "needs disk.hostPaths"),
+        ({"disk": {"hostPaths": ["/mnt/a"]}}, "need disk.size"),
+        ({"disk": {"writeBudget": "1Ti"}}, "need disk.size"),
+        ({"disk": {"size": "1Ti", "hostPaths": ["/mnt/a", "/mnt/a/"]}}, "a folder twice"),
+        ({"disk": {"size": "1Ti", "hostPaths": ["/mnt/a,/mnt/b"]}}, "hostPaths"),
+        ({"disk": {"size": "1Ti", "hostPaths": ["/mnt/.."]}}, "hostPaths"),
+        (DRIVES | {"mode": "sidecar"}, "needs mode: daemonset"),
         ({"router": {"enabled": True}}, "needs vllm.enabled"),
         (KV_AWARE | {"fullnameOverride": "x" * 48}, "at most 47 characters"),
         ({"mode": "sidecar", "networkPolicy": {"enabled": True}}, "shut routers out"),
@@ -92,6 +102,19 @@ def test_memory_and_the_time_to_start_follow_the_arena(arena, tmp_path):
     startup = service["startupProbe"]
     assert startup["periodSeconds"] * startup["failureThreshold"] == 60 + (4 * size >> 30)
     assert pod["spec"]["terminationGracePeriodSeconds"] > config.drain_timeout == 300
+
+
+@pytest.mark.parametrize(("values", "storage"), [(DRIVES, None), (SIDECAR_DISK, "2097152Mi")])
+def test_a_disk_gets_its_settings_and_memory_for_its_index(values, storage, tmp_path):
+    sizes = {"hostMemory": "1Gi", "memoryHeadroom": "1Gi", "vllm": {"enabled": True}}
+    objects = render(merged(values, sizes | {"disk": {"size": "2Ti", "writeBudget": "1.5Ti"}}))
+    config, pods = settings(objects, tmp_path), pod_templates(objects)
+    assert (config.disk_size, config.disk_write_budget) == (2 << 40, 3 << 39)
+    service = containers(pods.get("kvstore", pods["kvstore-vllm"]))["kvstore"]
+    # 8 Mi blocks of 256 KiB, at 150 bytes each.
+    assert service["resources"]["limits"] == {"memory": f"{2048 + 1200}Mi"}
+    assert service["resources"]["requests"].get("ephemeral-storage") == storage
+    assert "disk" not in str(containers(pods["kvstore-vllm"])["vllm"]["volumeMounts"])
 
 
 @pytest.mark.parametrize("mode", ["daemonset", "sidecar"])

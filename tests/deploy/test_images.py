@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -73,6 +74,11 @@ def test_the_compose_file_is_valid_and_its_services_work_together(images, scratc
         "/run/kvstore": scratch,
     }
     services = json.loads(text)["services"]
+    # A named volume starts as a copy of the image's folder. Nothing else may be written.
+    (disk,) = [it for it in services["kvstore"]["volumes"] if it["source"] == "disk"]
+    assert disk["type"] == "volume"
+    in_image = images["kvstore"].localize(disk["target"])
+    local[disk["target"]] = shutil.copytree(in_image, scratch / "disk")
     valkey = [replace_all(word, local) for word in services["valkey"]["command"]]
     cleanup.enter_context(Program(valkey, scratch / "valkey.log"))
     image, ours = images["kvstore"], services["kvstore"]
@@ -93,3 +99,4 @@ def test_the_compose_file_is_valid_and_its_services_work_together(images, scratc
         stand_in = Program(words, scratch / "vllm.log", images["vllm-kvstore"].env)
         cleanup.enter_context(stand_in).wait_for(client.engines)
     assert engine["group_add"] == [image.user.split(":")[1]]
+    assert list((scratch / "disk").glob("*/kvstore-v1.*"))

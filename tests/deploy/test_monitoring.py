@@ -1,6 +1,7 @@
 """A real Prometheus scrapes the rendered pod, and answers the dashboard's and alerts' queries."""
 
 import json
+import os
 import re
 from itertools import count
 from urllib.parse import urlencode
@@ -20,18 +21,19 @@ pytestmark = pytest.mark.timeout(600)
 BLOCK = 1 << 20
 FIELDS = {"model": "m", "block_size": "1", "hash_algo": "sha256_cbor", "hash_seed": "0"}
 TARGET = {"namespace": FIELDS | {"block_bytes": str(BLOCK)}}
+DISK = {"size": "64Mi", "hostPaths": ["/mnt/nvme0"], "writeBudget": "32Mi"}
 
 
 class Monitored:
-    def __init__(self, install, redis_url, scratch, cleanup):
+    def __init__(self, install, tiers, scratch, cleanup):
         values = ROUTED | {
             "hostMemory": "16Mi",
             "auth": {"secret": "tokens", "rights": ["admin"]},
-            "redis": {"url": redis_url},
             "config": {"max_pinned": "16Mi"},
             "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True},
         }
-        self.node, self._cleanup, self.prompts = install(values), cleanup, count()
+        self.node, self._cleanup, self.prompts = install(values | tiers), cleanup, count()
+        self.provoked = set()
         self.restart()
         objects, self._port = self.node.objects, free_port()
         rules = objects["PrometheusRule", "kvstore"]["spec"]
@@ -69,19 +71,30 @@ class Monitored:
         return json.loads(text)["data"]["result"]
 
     def save(self, blocks=1):
-        """A new prompt, which is then in Redis alone."""
+        """A new prompt, which is then below host memory alone."""
         tokens = [next(self.prompts)] * blocks
         self.client.put([bytes(BLOCK)] * blocks, tokens, **TARGET)
         self.client.clear(None, ["host"])
         return tokens
 
+    def fires(self, alert):
+        # Shorter windows, and without `for`.
+        return self.query(self.alerts[alert].replace("[5m]", "[5s]"))
+
+    def provoke(self, alert, fault):
+        # Waited for, since a busy machine can make one scrape fail or one round trip slow.
+        self.prometheus.wait_for(lambda: not self.fires(alert))
+        self.provoked.add(alert)
+        self.prometheus.wait_for(lambda: (fault(), self.fires(alert))[1], 90)
+
 
 @pytest.fixture
-def monitored(install, proxy, scratch, cleanup):
-    return Monitored(install, proxy.url, scratch, cleanup)
+def monitor(install, scratch, cleanup):
+    return lambda **tiers: Monitored(install, tiers, scratch, cleanup)
 
 
-def test_every_metric_is_in_a_real_scrape_and_every_panel_has_data(monitored):
+def test_every_metric_is_in_a_real_scrape_and_every_panel_has_data(monitor, redis):
+    monitored = monitor(redis={"url": redis.url}, disk=DISK)
     assert monitored.client.get(monitored.save(), **TARGET)
     panels = [it["expr"] for panel in monitored.dashboard["panels"] for it in panel["targets"]]
     text = get(monitored.node.ports[9410], monitored.path)[1]
@@ -94,18 +107,9 @@ def test_every_metric_is_in_a_real_scrape_and_every_panel_has_data(monitored):
         monitored.prometheus.wait_for(lambda query=query: monitored.query(query))
 
 
-def test_each_alert_is_quiet_until_its_fault_and_is_in_the_manual(monitored, redis, proxy):
-    client, untried = monitored.client, set(monitored.alerts)
-
-    def fires(alert):
-        # Shorter windows, and without `for`.
-        return monitored.query(monitored.alerts[alert].replace("[5m]", "[5s]"))
-
-    def provoke(alert, fault):
-        # Waited for, since a busy machine can make one scrape fail or one round trip slow.
-        monitored.prometheus.wait_for(lambda: not fires(alert))
-        untried.remove(alert)
-        monitored.prometheus.wait_for(lambda: (fault(), fires(alert))[1], 90)
+def test_each_alert_is_quiet_until_its_fault_and_is_in_the_manual(monitor, redis, proxy):
+    monitored = monitor(redis={"url": proxy.url})
+    client, provoke = monitored.client, monitored.provoke
 
     def corrupt():
         redis.client.flushall()
@@ -124,7 +128,7 @@ def test_each_alert_is_quiet_until_its_fault_and_is_in_the_manual(monitored, red
 
     assert client.get(monitored.save(), **TARGET)
     monitored.prometheus.wait_for(lambda: monitored.query("rate(kvstore_prefetches_total[1m]) > 0"))
-    monitored.prometheus.wait_for(lambda: not any(map(fires, untried)))
+    monitored.prometheus.wait_for(lambda: not any(map(monitored.fires, monitored.alerts)))
 
     provoke("KVStoreCorruptBlocks", corrupt)
     long = monitored.save(15)
@@ -144,6 +148,37 @@ def test_each_alert_is_quiet_until_its_fault_and_is_in_the_manual(monitored, red
     provoke("KVStoreDroppingSaves", monitored.save)
     provoke("KVStoreRestarting", restart)
     provoke("KVStoreDown", monitored.service.kill)
-    assert not untried
+    assert monitored.provoked == {alert for alert in monitored.alerts if "Disk" not in alert}
     manual = (ROOT / "docs/kubernetes.md").read_text()
     assert set(re.findall(r"^\| `(KVStore\w+)`", manual, re.M)) == set(monitored.alerts)
+
+
+def test_each_disk_alert_is_quiet_until_its_fault(monitor, scratch):
+    monitored = monitor(disk=DISK)
+    (folder,) = scratch.glob("mnt/nvme0/*/blocks")
+
+    def corrupt():
+        tokens = monitored.save()
+        with max(folder.iterdir(), key=lambda file: file.stat().st_size).open("r+b") as file:
+            for offset in range(BLOCK // 2, file.seek(0, os.SEEK_END), BLOCK):
+                os.pwrite(file.fileno(), b"flipped", offset)
+        monitored.client.get(tokens, **TARGET)
+
+    def lose_drive():
+        if folder.exists():
+            folder.parent.rename(scratch / "unmounted")
+        monitored.save()
+
+    assert monitored.client.get(monitored.save(), **TARGET)
+    monitored.prometheus.wait_for(lambda: monitored.query("rate(kvstore_prefetches_total[1m]) > 0"))
+    monitored.prometheus.wait_for(lambda: not any(map(monitored.fires, monitored.alerts)))
+
+    monitored.provoke("KVStoreDiskCorruptBlocks", corrupt)
+    assert not monitored.fires("KVStoreCorruptBlocks")
+    monitored.provoke("KVStoreDiskBudgetSpent", lambda: monitored.save(4))
+    # Without Redis those saves are lost, but as the operator asked.
+    assert monitored.query('rate(kvstore_dropped_blocks_total{cause="write_budget"}[5s]) > 0')
+    assert not monitored.fires("KVStoreDroppingSaves")
+    monitored.provoke("KVStoreDiskDown", lose_drive)
+    assert get(monitored.node.ports[9410], "/healthz")[0] == 200
+    assert monitored.provoked == {alert for alert in monitored.alerts if "Disk" in alert}

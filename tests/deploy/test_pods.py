@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 import kvstore
-from deploy.chart import EVERYTHING, ROUTED, VALKEY
+from deploy.chart import DRIVES, EVERYTHING, ROUTED, SIDECAR_DISK, VALKEY
 from deploy.images import IS_ROOT
 from deploy.kubelet import get
 from kvstore.tools.local_redis import free_port
@@ -20,6 +20,8 @@ pytestmark = pytest.mark.timeout(600)
 
 TOKENS = [1, 2, 3, 4]
 BLOCKS = [b"a" * 65536, b"b" * 65536]
+FIELDS = {"model": "m", "block_size": "2", "hash_algo": "sha256_cbor", "hash_seed": "0"}
+TARGET = {"namespace": FIELDS | {"block_bytes": "65536"}}
 PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 
 # Run by the service's interpreter as it starts. A signal then breaks it from inside its loop.
@@ -135,6 +137,43 @@ def test_an_engine_outlives_its_services_pod_and_lets_go_of_the_old_arena(
     assert len(arenas()) == 1
     with kvstore.Client(node.address("kvstore"), token="for-data") as client:
         assert client.get(TOKENS, engine=engines_pod.name) == BLOCKS
+
+
+def put_and_stop(pod):
+    with kvstore.Client(pod.node.address("kvstore"), token="for-data") as client:
+        assert client.put(BLOCKS, TOKENS, **TARGET).dropped == 0
+    pod.running["kvstore"].process.terminate()
+    assert pod.running["kvstore"].process.wait(60) == 0
+
+
+def wait_for_hits(pod):
+    """The service answers before it has read the disk's index."""
+    with kvstore.Client(pod.node.address("kvstore"), token="for-data") as client:
+        pod.running["kvstore"].wait_for(lambda: client.get(TOKENS, **TARGET) == BLOCKS)
+
+
+def test_a_new_pod_hits_on_the_drives_which_it_shares_with_others(install, scratch):
+    node, drive = install(ROUTED | DRIVES), scratch / "mnt/nvme0"
+    (drive / "weights").write_text("someone else's")
+    before = drive.stat()
+    put_and_stop(node.pod("kvstore").start())
+
+    values = ROUTED | DRIVES | {"daemonset": {"hostPath": "/run/other"}}
+    other = install(values, "other").pod("other-kvstore").start()
+    wait_for_hits(node.pod("kvstore").start())
+    with kvstore.Client(other.node.address("other-kvstore"), token="for-data") as client:
+        assert client.get(TOKENS, **TARGET) == []
+    folders = {"kvstore.inference.kvstore", "kvstore.inference.other-kvstore"}
+    assert set(os.listdir(scratch / "mnt/nvme1")) == folders
+    assert set(os.listdir(drive)) == folders | {"weights"}
+    assert (drive.stat().st_mode, drive.stat().st_gid) == (before.st_mode, before.st_gid)
+
+
+def test_a_restarted_sidecar_hits_on_its_disk(install):
+    pod = install(ROUTED | SIDECAR_DISK).pod("kvstore-vllm")
+    del pod.containers["vllm"]
+    put_and_stop(pod.start())
+    wait_for_hits(pod.start())
 
 
 @pytest.mark.skipif(not IS_ROOT, reason="only root can run processes as several users")

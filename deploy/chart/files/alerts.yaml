@@ -32,8 +32,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.pod }} found corrupt blocks in Redis."
+      - alert: KVStoreDiskDown
+        expr: kvstore_disk_up{job="kvstore"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A drive of {{ $labels.pod }} is full, failing, slow or gone."
+      - alert: KVStoreDiskCorruptBlocks
+        expr: increase(kvstore_disk_checksum_failures_total{job="kvstore"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} found corrupt blocks on disk."
+      # By what is dropped: the budget rarely reaches 0, since its last quarter is rationed.
+      - alert: KVStoreDiskBudgetSpent
+        expr: rate(kvstore_disk_dropped_blocks_total{job="kvstore", cause="write_budget"}[5m]) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.pod }} keeps blocks off its disk to stay within the write budget."
       - alert: KVStoreDroppingSaves
-        expr: rate(kvstore_dropped_blocks_total{job="kvstore"}[5m]) > 0
+        expr: >-
+          rate(kvstore_dropped_blocks_total{job="kvstore", cause!~"write_budget|no_room"}[5m]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

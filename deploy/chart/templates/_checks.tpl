@@ -4,6 +4,9 @@
 {{- $sidecar := eq $v.mode "sidecar" -}}
 {{- $url := $v.redis.url -}}
 {{- $policy := $v.networkPolicy -}}
+{{- $disk := $v.disk | default dict -}}
+{{- $drives := list -}}
+{{- range $disk.hostPaths }}{{ $drives = append $drives (clean .) }}{{ end -}}
 {{- $faults := dict
   "image.repository is required: build deploy/Dockerfile and push it to your registry"
     (not $v.image.repository)
@@ -19,6 +22,14 @@
     (and $v.memoryHeadroom (lt (include "kvstore.mebibytes" $v.memoryHeadroom | int64) 256))
   "a DaemonSet needs runAsGroup, which is the socket's group"
     (and (not $sidecar) (not $v.runAsGroup))
+  "disk.hostPaths and disk.writeBudget need disk.size"
+    (and (or $drives $disk.writeBudget) (not $disk.size))
+  "in a DaemonSet, disk.size needs disk.hostPaths: list where the nodes' drives are mounted"
+    (and $disk.size (not $sidecar) (not $drives))
+  "disk.hostPaths needs mode: daemonset, since a node's sidecars cannot share a folder: with disk.size alone, each gets an emptyDir"
+    (and $drives $sidecar)
+  "disk.hostPaths names a folder twice"
+    (ne (len $drives) (len (uniq $drives)))
   "grpc.enabled needs auth.secret, or auth.allowUnauthenticated"
     (and $v.grpc.enabled (not $v.auth.secret) (not $v.auth.allowUnauthenticated))
   "grpc.port and metricsPort must differ"
@@ -51,7 +62,7 @@
     (and $policy.enabled $v.monitoring.podMonitor (not $policy.scrapers))
 -}}
 {{- range $message, $found := $faults }}{{ if $found }}{{ fail $message }}{{ end }}{{ end -}}
-{{- $ours := `^(listen|socket_mode|metrics_listen|host_memory|drain_timeout|allow_unauthenticated|redis_url|.*_file)$` -}}
+{{- $ours := `^(listen|socket_mode|metrics_listen|host_memory|disk_(path|size|write_budget)|drain_timeout|allow_unauthenticated|redis_url|.*_file)$` -}}
 {{- range $name, $_ := $v.config -}}
 {{- if regexMatch $ours $name -}}
 {{- fail (printf "the chart sets config.%s itself: see values.yaml for the value to use" $name) -}}

@@ -10,6 +10,17 @@ listen:
 socket_mode: {{ eq $v.mode "sidecar" | ternary "666" "660" | quote }}
 metrics_listen: {{ printf "%s:%d" $v.bindAddress (int $v.metricsPort) | quote }}
 host_memory: {{ include "kvstore.mebibytes" $v.hostMemory }}Mi
+{{- with include "kvstore.disk.mebibytes" . }}
+{{- /* The service makes a folder within each mount, which is then private to its user. */}}
+disk_path:
+  {{- range include "kvstore.disk.mounts" $ | fromYamlArray }}
+  - {{ print .mountPath "/blocks" | quote }}
+  {{- end }}
+disk_size: {{ . }}Mi
+{{- end }}
+{{- with ($v.disk).writeBudget }}
+disk_write_budget: {{ include "kvstore.mebibytes" . }}Mi
+{{- end }}
 drain_timeout: {{ int $v.drainSeconds }}
 allow_unauthenticated: {{ $v.auth.allowUnauthenticated }}
 {{- if $v.auth.secret }}

@@ -10,7 +10,10 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $arena := include "kvstore.mebibytes" $v.hostMemory | int64 -}}
 {{- /* The index and the kernel's tables grow with the arena. */ -}}
 {{- $headroom := $v.memoryHeadroom | default (printf "%dMi" (add 512 (div $arena 64))) -}}
-{{- $memory := printf "%dMi" (add $arena (include "kvstore.mebibytes" $headroom)) -}}
+{{- $diskIndex := include "kvstore.disk.indexMebibytes" . -}}
+{{- $memory := printf "%dMi" (add $arena (include "kvstore.mebibytes" $headroom) $diskIndex) -}}
+{{- /* So that the scheduler finds a node with room for a sidecar's emptyDir. */ -}}
+{{- $storage := and (eq $v.mode "sidecar") (include "kvstore.disk.mebibytes" .) -}}
 name: kvstore
 {{ include "kvstore.image" . }}
 args: [serve]
@@ -26,7 +29,7 @@ ports:
     {{- end }}
   {{- end }}
 resources:
-  requests: {cpu: {{ quote $v.cpu }}, memory: {{ $memory }}}
+  requests: {cpu: {{ quote $v.cpu }}, memory: {{ $memory }}{{ with $storage }}, ephemeral-storage: {{ . }}Mi{{ end }}}
   limits: {memory: {{ $memory }}}
 # The whole arena is touched first: a minute, and 4 s for each GiB.
 startupProbe:
@@ -52,13 +55,14 @@ securityContext:
   readOnlyRootFilesystem: true
   {{- include "kvstore.identity" . | nindent 2 }}
   {{- include "kvstore.confined" . | nindent 2 }}
-# No subPath: the kubelet would not renew such a file.
+# No subPath for settings or Secrets: the kubelet would not renew such a file.
 volumeMounts:
   - {name: kvstore-socket, mountPath: /run/kvstore}
   - {name: kvstore-config, mountPath: /etc/kvstore/config, readOnly: true}
   {{- range $folder, $_ := include "kvstore.secrets" . | fromYaml }}
   - {name: kvstore-{{ $folder }}, mountPath: /etc/kvstore/{{ $folder }}, readOnly: true}
   {{- end }}
+  {{- with include "kvstore.disk.mounts" . }}{{ trim . | nindent 2 }}{{ end }}
 {{- end }}
 
 {{- define "kvstore.socketVolume" -}}
@@ -85,6 +89,7 @@ volumeMounts:
       - {key: {{ quote . }}, path: {{ quote . }}}
       {{- end }}
 {{- end }}
+{{- include "kvstore.disk.volumes" . }}
 {{- end }}
 
 {{/* Settings are read once, so a change must replace the pod. */}}

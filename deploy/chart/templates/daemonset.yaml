@@ -11,7 +11,7 @@ spec:
   minReadySeconds: 10
   updateStrategy:
     type: RollingUpdate
-    # No surge: a service does not start while another holds the socket.
+    # No surge: a service does not start while another holds the socket or a disk's folder.
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ toJson $set.maxUnavailable }}}
   template:
     metadata:
@@ -35,9 +35,13 @@ spec:
       initContainers:
         # The kubelet makes the folder root's, and fsGroup does not apply to a host path. An owner
         # needs no capability to give a folder to its own group.
+        {{- $folders := "/run/kvstore" }}
+        {{- range include "kvstore.disk.mounts" . | fromYamlArray }}
+        {{- $folders = print $folders " " .mountPath }}
+        {{- end }}
         - name: prepare
           {{- include "kvstore.image" . | nindent 10 }}
-          command: [sh, -c, "chgrp {{ int64 .Values.runAsGroup }} /run/kvstore && chmod 2770 /run/kvstore"]
+          command: [sh, -c, "chgrp {{ int64 .Values.runAsGroup }} {{ $folders }} && chmod 2770 {{ $folders }}"]
           resources:
             requests: {cpu: 10m, memory: 32Mi}
             limits: {memory: 32Mi}
@@ -48,6 +52,7 @@ spec:
             {{- include "kvstore.confined" . | nindent 12 }}
           volumeMounts:
             - {name: kvstore-socket, mountPath: /run/kvstore}
+            {{- with include "kvstore.disk.mounts" . }}{{ trim . | nindent 12 }}{{ end }}
       {{- end }}
       containers:
         - {{ include "kvstore.container" . | indent 10 | trim }}
