@@ -12,7 +12,7 @@ from kvstore.core.namespace import Namespace
 from kvstore.core.stats import NO_ROOM, OVER_BUDGET, Stats
 from kvstore.tiers.disk import format
 from kvstore.tiers.disk.drive import Drive
-from kvstore.tiers.disk.format import ENTRY_BYTES, PAGE, pages_of
+from kvstore.tiers.disk.format import bytes_on_disk, pages_of
 from kvstore.tiers.disk.index import Index, Ref
 from kvstore.tiers.disk.recovery import Recovered, in_order
 
@@ -77,8 +77,7 @@ class Contents:
         is_promising: Callable[[], bool],
     ) -> Placed | str:
         """Pages on one of these drives, or why the block is refused. Then `enter` or `cancel`."""
-        pages = pages_of(nbytes)
-        cost = pages * PAGE + ENTRY_BYTES
+        pages, cost = pages_of(nbytes), bytes_on_disk(nbytes)
         drives = [each for each in drives if each.budget.allows(cost, is_promising)]
         cause = self._refused.get(parent) if drives else OVER_BUDGET
         if not cause:
@@ -111,7 +110,7 @@ class Contents:
 
     def cancel(self, placed: Placed) -> None:
         space = placed.drive.space
-        placed.drive.budget.spend(-pages_of(space.size_of(placed.entry)) * PAGE - ENTRY_BYTES)
+        placed.drive.budget.spend(-bytes_on_disk(space.size_of(placed.entry)))
         space.free(placed.entry)
         self.index.remove_child(placed.parent)
 

@@ -89,6 +89,11 @@ def pages_of(nbytes: int) -> int:
     return ceil_div(nbytes, PAGE)
 
 
+def bytes_on_disk(nbytes: int) -> int:
+    """What a block in one run takes, and is charged to the write budget."""
+    return pages_of(nbytes) * PAGE + ENTRY_BYTES
+
+
 def entry_offset(number: int) -> int:
     return HEADER_BYTES + number * ENTRY_BYTES
 

@@ -6,6 +6,8 @@ from kvstore.tiers.disk.format import Layout
 
 # What a block on disk takes of the service's memory, with a margin.
 MEMORY_A_BLOCK = 150
+# The arena's own index and page tables take about one part in so many.
+_ARENA_OVERHEAD = 64
 _LEAST_BLOCKS = 1 << 16
 # A block's place in the index must fit 31 bits.
 _MOST_BLOCKS = 1 << 30
@@ -14,7 +16,8 @@ _DRIVE_WRITES_A_DAY, _LEAST_BUDGET = 3, 1 << 40
 
 def most_blocks(config: CacheConfig) -> int:
     """A smaller cache is better than a service that is killed for its memory."""
-    spare = memory_limit()[0] - (config.host_memory or DEFAULT_HOST_MEMORY) - SERVICE_OVERHEAD
+    arena = config.host_memory or DEFAULT_HOST_MEMORY
+    spare = memory_limit()[0] - arena - arena // _ARENA_OVERHEAD - SERVICE_OVERHEAD
     return min(max(spare // MEMORY_A_BLOCK, _LEAST_BLOCKS), _MOST_BLOCKS)
 
 
@@ -23,6 +26,5 @@ def layout_of(config: CacheConfig) -> Layout:
     return Layout.within((config.disk_size or 0) // drives, most_blocks(config) // drives)
 
 
-def write_budget(config: CacheConfig) -> int:
-    default = max(_DRIVE_WRITES_A_DAY * (config.disk_size or 0), _LEAST_BUDGET)
-    return config.disk_write_budget or default
+def default_write_budget(disk_size: int) -> int:
+    return max(_DRIVE_WRITES_A_DAY * disk_size, _LEAST_BUDGET)

@@ -37,7 +37,8 @@ class DiskTier:
 
     def __init__(self, config: CacheConfig, stats: Stats) -> None:
         self._stats = stats
-        layout, budget = limits.layout_of(config), limits.write_budget(config)
+        layout = limits.layout_of(config)
+        budget = config.disk_write_budget or limits.default_write_budget(config.disk_size or 0)
         self._drives = [
             Drive(path, layout, Budget(budget // len(config.disk_path)), config, stats)
             for path in config.disk_path

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from kvstore.core.text import format_size
-
-_PAGE_BYTES, _ENTRY_BYTES = 4096, 128
+from kvstore.tiers.disk.format import bytes_on_disk
+from kvstore.tiers.disk.limits import default_write_budget
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Fleet:
 
     @property
     def block_bytes_on_disk(self) -> int:
-        return self.block_bytes + -self.block_bytes % _PAGE_BYTES + _ENTRY_BYTES
+        return bytes_on_disk(self.block_bytes)
 
     @property
     def disk_blocks(self) -> int:
@@ -39,5 +39,5 @@ class Fleet:
                 f"{format_size(size)} of disk is less than a block,"
                 f" which takes {self.block_bytes_on_disk:,} bytes there"
             )
-        budget = write_budget or max(3 * size, 1 << 40)
+        budget = write_budget or default_write_budget(size)
         return replace(self, disk_bytes=size, disk_write_budget=budget)

@@ -7,6 +7,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 
+from kvstore.tiers.disk.budget import RESERVED_SHARE
 from kvstore.tools.plan.fleet import Fleet
 from kvstore.tools.plan.trace import Trace
 
@@ -15,7 +16,7 @@ _SHARD_READS, _SHARD_WRITES = 3e9, 1.5e9
 # Queues grow quickly past this share of a link or a core.
 _MOST_USE = 0.7
 # Past this share of its write budget, the service picks which blocks to write.
-_UNRATIONED = 0.75
+_UNRATIONED = 1 - RESERVED_SHARE
 _PEAK_SECONDS, _DAY_SECONDS = 60, 86400
 
 

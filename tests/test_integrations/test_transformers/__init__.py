@@ -1,1 +1,1 @@
-"""Small random models of real architectures, and the demo on a real one."""
+"""Small random models of real architectures."""

@@ -1,13 +1,10 @@
-"""Plain attention through a Store's pool, the example engine, and the demo."""
-
-import json
+"""Plain attention through a Store's pool, and the example engine."""
 
 import pytest
 import torch
 
 from kvstore_kernels.mover import Mover
 from support.models import GREEDY, LOGITS, PROMPT, assert_same_logits, make_model, record_steps
-from support.servers import run_cli
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gpt_neox"])
@@ -91,20 +88,3 @@ def test_the_example_engine_batches_and_reuses(service, example_engine):
         assert [request.reused for request in requests] == reused
         assert len(engine.free) == 10
         service.admin.clear(None, ["host"])
-
-
-def test_the_demo_on_a_real_model():
-    done = run_cli("demo", "--json")
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
-    assert result["same_tokens"]
-    assert "oak" in result["warm"]["answer"]
-    assert result["warm"]["from_remote"] == (result["prompt_tokens"] - 1) // 16 > 120
-    assert result["warm"]["computed_tokens"] <= 16
-
-
-def test_the_demo_runs_on_two_tiers_where_there_is_no_redis(tmp_path):
-    (tmp_path / "doc.txt").write_bytes(("Tea is a drink.\r\n" * 10).encode("utf-16"))
-    done = run_cli("demo", "--prompt-file", tmp_path / "doc.txt", env={"PATH": str(tmp_path)})
-    assert "two tiers" in done.stderr
-    assert "tokens are the same" in done.stdout

@@ -117,6 +117,37 @@ def test_a_fresh_engine_on_another_service_computes_only_the_tail(node, document
     node.service.admin.clear(None, ["host", "remote"])
 
 
+def test_a_private_service_finds_its_disk_again_after_a_kill(document, scratch):
+    transfer = transfer_config(disk_path=f"{scratch}/disk", disk_size="1GiB", **PATIENT)
+    events = {"enable_kv_cache_events": True, "endpoint": f"ipc://{scratch}/events"}
+    prompt = document[: 10 * PAGE + 5]
+    with (
+        VllmServer(scratch, transfer, "--kv-events-config", json.dumps(events)) as engine,
+        zmq.Context() as context,
+        context.socket(zmq.SUB) as listener,
+    ):
+        listener.subscribe(b"")
+        listener.connect(events["endpoint"])
+        time.sleep(1)  # A subscriber misses what is sent before it has joined.
+        expected, _ = engine.complete(prompt, 16)
+        on_disk = set()
+        while len(on_disk) < 10:
+            assert listener.poll(30_000)
+            for event in msgspec.msgpack.decode(listener.recv_multipart()[2])[1]:
+                on_disk.update(event["block_hashes"] if event.get("medium") == "STORAGE" else ())
+        processes = psutil.Process(engine.process.pid).children(recursive=True)
+        (private,) = [each for each in processes if "kvstore.server.private_main" in each.cmdline()]
+        private.kill()
+
+        def hits():
+            engine.forget_device_cache()
+            answer, cached = engine.complete(prompt, 16)
+            assert answer == expected
+            return cached
+
+        assert wait_until(hits, 120) == 10 * PAGE
+
+
 def test_the_next_turn_hits_generated_blocks_and_a_router_can_warm_it(node, document):
     prompt = document[100:150]
     answer, _ = node.engine.complete(prompt, 47)
