@@ -82,6 +82,7 @@ class Index:
     def pin(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             if not block.pins:
+                assert block.table is not None, "its slot has been freed"
                 self.pinned_size += block.size
             block.pins += 1
 

@@ -49,8 +49,8 @@ class Straggler(NamedTuple):
 class LowerTier(Protocol):
     """It is called on the event loop, and blocks only on threads of its own.
 
-    A fault or an outage is a miss or a failed write. Only `erase` and `verify` raise
-    UnavailableError. `place` says how urgent a question is, and who asks it.
+    A fault or an outage is a miss or a failed write. Only the admin's calls, from `has_blocks_of`
+    on, raise UnavailableError. `place` says how urgent a question is, and who asks it.
     """
 
     # What messages call it, and which of the `TIERS` it is.

@@ -39,6 +39,10 @@ class RankControl(Protocol):
 
     takes_orders: bool
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether it has stopped reading what we send."""
+
     def count_device(self, keys: Sequence[bytes]) -> asyncio.Future[int]: ...
     def order(self, order: Order, on_progress: Callable[[Progress], None]) -> None: ...
     def end_order(self, order_id: str, release: bool) -> None: ...

@@ -57,7 +57,7 @@ class Survey:
     ) -> None:
         """If it is cancelled, what it has learnt so far still counts.
 
-        `on_news` is called when one tier has made a prefix longer, and another is yet to answer.
+        `on_news` is called when one tier has made a prefix longer, and another may yet add more.
         """
         shared = [each for each in self._reaches if not each.private]
         full = [each for each in shared if not self._reaches[each].window]
@@ -87,7 +87,7 @@ class Survey:
         note(0)
         async for found in lower.leading_counts(namespace, lacking, place):
             note(found)
-            if found < len(lacking) and len(lower.tiers) > 1:
+            if len(lower.tiers) > 1:
                 on_news()
 
     async def _ask_for_blocks(

@@ -69,8 +69,8 @@ class DiskTracker:
     """A disk has too many blocks to note each, so the engine hears of all in its namespaces."""
 
     def __init__(self, node: Node, control: RankControl) -> None:
-        self._node = node
-        self._departures = _Departures(partial(control.evicted, on_disk=True))
+        self._node, self._control = node, control
+        self._departures = _Departures(self._tell)
         self._labels: dict[int, bytes] = {}
         self._closed = False
 
@@ -106,6 +106,11 @@ class DiskTracker:
         self._closed = True
         if disk := self._node.lower.disk:
             disk.watchers.discard(self._on_leave)
+
+    def _tell(self, names: list[bytes]) -> None:
+        if self._control.is_behind:  # It hears no more until it tracks again.
+            self._labels, names = {}, []
+        self._control.evicted(names, on_disk=True)
 
     def _on_leave(self, namespace: int, digest: int) -> None:
         if (label := self._labels.get(namespace)) is not None:

@@ -88,8 +88,12 @@ class SessionProtocol(asyncio.Protocol):
             self._send(0, count_device=pb.CountDevice(keys=b"".join(keys), key_bytes=len(keys[0])))
         return answer
 
+    @property
+    def is_behind(self) -> bool:
+        return self._transport.get_write_buffer_size() > _MAX_UNREAD_BYTES
+
     def order(self, order: Order, on_progress: Callable[[Progress], None]) -> None:
-        if self._transport.get_write_buffer_size() > _MAX_UNREAD_BYTES:
+        if self.is_behind:
             on_progress(Progress(reason=Reason.TIMEOUT, declined="the engine is not responding"))
             return
         self._orders[order.id] = on_progress

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import shutil
+import time
 from contextlib import asynccontextmanager, closing
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from kvstore.tiers.disk import drive, folder
 from kvstore.tiers.disk.format import PAGE
 from kvstore.tiers.lower import open_lower_tier
 from support.disks import Chain, Fault, open_disk, until
-from test_tiers.test_disk import in_loop
+from test_tiers.test_disk import capacity, in_loop
 
 
 def states(tier):
@@ -67,6 +68,8 @@ async def test_a_write_that_was_given_up_is_not_listed_with_another_blocks_bytes
         fault.end()
         await until(lambda: tier.status()["drives"][0]["used_bytes"] == PAGE)
         assert await chain.held(tier) == []
+        status = tier.status()  # It did wear the drive.
+        assert status["write_budget_bytes"] - status["write_budget_left_bytes"] == 2 * (PAGE + 128)
 
 
 @in_loop
@@ -141,6 +144,69 @@ async def test_it_works_without_direct_io(scratch, monkeypatch):
         assert len(await chain.read(tier)) == 3 and not tier.status()["drives"][0]["direct_io"]
 
 
+@in_loop
+async def test_a_drive_that_was_away_leaves_the_order_of_eviction_as_it_was(scratch):
+    a, chains = scratch / "a", [Chain(name, 20) for name in range(10)]
+    async with open_disk([a, scratch / "b"]) as tier:
+        for chain in chains:
+            await chain.write(tier)
+        for chain in reversed(chains):
+            await chain.read(tier)
+        await chains[0].write(tier)  # It saves the times of use.
+        a.rename(scratch / "away")
+        await until(lambda: tier.count_blocks() == 100)
+        (scratch / "away").rename(a)
+        await until(lambda: states(tier) == ["up", "up"])
+        await Chain(99, capacity(tier) - 140).write(tier)
+        assert [len(await each.read(tier)) for each in chains] == [20] * 7 + [0] * 3
+
+
+@in_loop
+async def test_an_erasure_that_the_drive_missed_fails_until_it_has_heard(scratch, monkeypatch):
+    chain = Chain(1, 5)
+    async with open_disk(scratch) as tier:
+        await chain.write(tier)
+        fault = Fault(monkeypatch, "pwrite", scratch, errno.EROFS)
+        for call in (tier.erase, tier.has_blocks_of):
+            with pytest.raises(kvstore.UnavailableError, match="Read-only"):
+                await call(chain.namespace.id)
+        fault.end()
+        assert not await tier.has_blocks_of(chain.namespace.id)
+    async with open_disk(scratch) as tier:
+        assert not tier.count_blocks()
+
+
+@in_loop
+async def test_an_erasure_fails_if_a_drive_loads_its_blocks_again_meanwhile(scratch, monkeypatch):
+    a, b, chain = scratch / "a", scratch / "b", Chain(1, 10)
+    async with open_disk([a, b]) as tier:
+        await chain.write(tier)
+        slow, deaf = Fault(monkeypatch, "fsync", a), Fault(monkeypatch, "pwrite", b, errno.EIO)
+        erasing = asyncio.ensure_future(tier.erase(None))
+        await until(lambda: not tier.count_blocks())
+        b.rename(scratch / "away")
+        await until(lambda: states(tier)[1] == "down")
+        deaf.end(), (scratch / "away").rename(b)
+        await until(lambda: states(tier)[1] == "up")
+        slow.end()
+        with pytest.raises(kvstore.UnavailableError, match="try again"):
+            await erasing
+        assert await tier.erase(None) == 5
+
+
+@in_loop
+async def test_a_busy_event_loop_loses_no_write(scratch):
+    async def hog():
+        while True:
+            time.sleep(0.06)
+            await asyncio.sleep(0)
+
+    async with open_disk(scratch) as tier:
+        hogging = asyncio.ensure_future(hog())
+        assert [await Chain(name, 2).write(tier) for name in range(3)] == [{}] * 3
+        hogging.cancel()
+
+
 @asynccontextmanager
 async def node_on(path, redis, **settings):
     settings = {"disk_size": "1MiB", "host_memory": "1MiB", "disk_timeout": 0.5} | settings
@@ -190,6 +256,29 @@ async def test_reads_that_hang_keep_their_slots_and_later_ones_go_to_redis(
         fault.end()
         await until(lambda: not node.host.index.pinned_size and node.lower.disk.usable)
         assert await fetch(node, chain) == (10, 0)
+
+
+@in_loop
+async def test_a_hung_read_that_ends_before_redis_answers_frees_no_slot_twice(
+    scratch, redis, monkeypatch
+):
+    chain = Chain(1, 10)
+    async with node_on(scratch / "disk", redis, redis_timeout=60) as node:
+        await chain.write(node.lower.remote), await chain.write(node.lower.disk, 4)
+        fault, prefetcher = Fault(monkeypatch, "preadv", scratch / "disk"), node.fetcher.prefetcher
+        fetching = asyncio.ensure_future(fetch(node, chain))
+        await until(lambda: prefetcher._batches)
+        redis.freeze()
+        await until(lambda: not node.lower.disk.usable)
+        await asyncio.sleep(0.3)  # The batch gives up on the disk, and waits for Redis.
+        fault.end()
+        table = node.host.table(chain.namespace)
+        await until(lambda: table.blocks)
+        node.fetcher.abandon(lambda _: True), await fetching  # That frees what has landed.
+        redis.thaw()
+        await until(lambda: not (prefetcher._batches or node.host.used_bytes))
+        await asyncio.sleep(0.05)
+        assert (node.host.used_bytes, node.broken) == (0, False)
 
 
 @in_loop

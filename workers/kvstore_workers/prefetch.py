@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvstore.core.index import Block
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.results import Reason
 from kvstore.core.stats import Stats
-from kvstore.core.tiers import HostMemory, Interrupt, Straggler
+from kvstore.core.tiers import HostMemory, Interrupt
 from kvstore.core.turns import Place, Turns
 from kvstore_workers.stack import Stack
 from kvstore_workers.tasks import Tasks
@@ -229,22 +230,21 @@ class Prefetcher:
 
         keys = [read.key for read in batch.reads]
         into = [self._host.view(read.slot, batch.namespace) for read in batch.reads]
-        for straggler in await self._lower.read(
-            batch.namespace, keys, into, report, batch.interrupt
-        ):
-            self._keep_slots(batch, straggler)
+        stragglers = await self._lower.read(batch.namespace, keys, into, report, batch.interrupt)
         batch.outcomes = outcomes[:]  # What a straggler reports from now on comes too late.
         unread = set(range(len(keys))).difference(position for position, _ in batch.outcomes)
+        for positions, done in stragglers:
+            # A block that was reported is written to no more, and its slot may be another's now.
+            self._keep_slots([batch.reads[at].slot for at in unread.intersection(positions)], done)
         batch.outcomes += [(position, "") for position in unread]
         self._batches.remove(batch)
         self._land(batch)
         self._pump()
 
-    def _keep_slots(self, batch: _Batch, straggler: Straggler) -> None:
+    def _keep_slots(self, slots: list[Block], done: "asyncio.Future[Any]") -> None:
         """No other block may have them while a thread can still write there."""
-        slots = [batch.reads[position].slot for position in straggler.positions]
         self._host.index.pin(slots)
-        straggler.done.add_done_callback(lambda _: self._host.release(slots))
+        done.add_done_callback(lambda _: self._host.release(slots))
 
     def _land(self, batch: _Batch) -> None:
         """Publish the blocks that have arrived, and hand them to those who want them."""

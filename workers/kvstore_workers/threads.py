@@ -1,14 +1,26 @@
-"""Background threads that outlive their errors."""
+"""Background threads that outlive their errors, and pools of threads."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 log = logging.getLogger(__name__)
 
 # So that an error which keeps coming back takes neither a core nor the disk.
 _PAUSE_AFTER_ERROR_SECONDS = 0.1
+
+
+def started_pool(name: str, threads: int) -> ThreadPoolExecutor:
+    """Starting a thread blocks the event loop, and a pool starts most just when a tier stalls."""
+    pool, started = ThreadPoolExecutor(threads, name), threading.Event()
+    try:
+        for _ in range(threads):
+            pool.submit(started.wait)
+    finally:
+        started.set()
+    return pool
 
 
 def start_loop(name: str, step: Callable[[], bool]) -> threading.Thread:

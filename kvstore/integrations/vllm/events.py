@@ -22,6 +22,8 @@ from kvstore.integrations.vllm.shapes import Shape
 _LABEL_BYTES = 2
 # Each takes about 200 bytes of the scheduler's memory. Past this, the oldest are withdrawn.
 _MOST_ON_DISK = 1 << 20
+# A paused engine keeps this many messages. Then all its blocks on disk are withdrawn.
+_MOST_UNHANDLED = 4096
 
 
 @dataclass
@@ -101,7 +103,16 @@ class Events:
         self._resets += 1
 
     def on_evicted(self, names: list[bytes], on_disk: bool) -> None:
-        self._heard.append((MEDIUM_STORAGE if on_disk else MEDIUM_CPU, names))
+        """No names stand for all. The disk's may be of other engines' blocks, and never end."""
+        medium = MEDIUM_STORAGE if on_disk else MEDIUM_CPU
+        if on_disk and len(self._heard) > _MOST_UNHANDLED:
+            if self._heard[-1] == (medium, []):
+                return
+            names = []
+        elif names and not self._heard and self._announced[medium].keys().isdisjoint(names):
+            return
+        self._heard.append((medium, names))
+        self._wake()
 
     def take(self) -> list[Any]:
         events = []
@@ -110,13 +121,14 @@ class Events:
                 events += self._removed(medium, list(announced))
             self._link, self._resets_reported = self._attachment.last_link, self._resets
         while self._heard:
-            subject, details = self._heard.popleft()
+            subject, details = self._heard[0]
             if isinstance(subject, str):
-                events += self._removed(subject, details)
-                continue
-            self._asked -= not subject.on_disk
-            if subject.resets == self._resets and not subject.link.closed:
-                events += self._stored(subject, details)
+                events += self._removed(subject, details or list(self._announced[subject]))
+            else:
+                self._asked -= not subject.on_disk
+                if subject.resets == self._resets and not subject.link.closed:
+                    events += self._stored(subject, details)
+            self._heard.popleft()  # Last, since `on_evicted` trusts `_announced` if none is left.
         on_disk = self._announced[MEDIUM_STORAGE]
         oldest = list(itertools.islice(on_disk, max(len(on_disk) - _MOST_ON_DISK, 0)))
         return events + self._removed(MEDIUM_STORAGE, oldest)

@@ -348,7 +348,6 @@ class SchedulerHalf:
     def _on_evicted(self, keys: list[bytes], on_disk: bool) -> None:
         if self.events:
             self.events.on_evicted(keys, on_disk)
-            self._loop.wake()
 
     def _on_cache_emptied(self) -> None:
         self._hint_blocks.forget()

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import filterfalse, islice
 
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import NO_ROOM, OVER_BUDGET, Stats
@@ -14,7 +14,7 @@ from kvstore.tiers.disk import format
 from kvstore.tiers.disk.drive import Drive
 from kvstore.tiers.disk.format import bytes_on_disk, pages_of
 from kvstore.tiers.disk.index import Index, Ref
-from kvstore.tiers.disk.recovery import Recovered, in_order
+from kvstore.tiers.disk.recovery import Recovered
 
 # The event loop gets a turn after so many blocks.
 _SLICE = 512
@@ -101,6 +101,7 @@ class Contents:
         # It was written twice at once, or its other copy is on a drive that is down.
         older = index.find(placed.tag)
         self.blocks[space.namespace[placed.entry]] += 1
+        self._refused.pop(placed.tag, None)
         if older:
             self._unlist(older)
         index.add(ref, placed.tag, placed.parent)
@@ -108,14 +109,15 @@ class Contents:
             index.touch(ref)
         space.record(placed.entry, key, checksum, placed.tag, placed.parent, index.used_at[ref])
 
-    def cancel(self, placed: Placed) -> None:
+    def cancel(self, placed: Placed, was_written: bool) -> None:
         space = placed.drive.space
-        placed.drive.budget.spend(-bytes_on_disk(space.size_of(placed.entry)))
+        if not was_written:
+            placed.drive.budget.spend(-bytes_on_disk(space.size_of(placed.entry)))
         space.free(placed.entry)
         self.index.remove_child(placed.parent)
 
-    def remove(self, ref: Ref, evicted: bool = False) -> None:
-        namespace = self._unlist(ref, evicted)
+    def remove(self, ref: Ref, evicted_at: int | None = None) -> None:
+        namespace = self._unlist(ref, evicted_at)
         for tell in self.watchers:
             tell(namespace, self.index.tag[ref] ^ namespace)
 
@@ -138,36 +140,38 @@ class Contents:
         removed = 0
         async for refs in self.refs_of(drive, namespace):
             for ref in refs:
-                self.remove(ref)
+                self.remove(ref, evicted_at=0)
             removed += len(refs)
+            if not drive.is_open:  # Its index file stays as it is, for the next load.
+                drive.space.new_entries.clear()
         return removed
 
     async def adopt(self, drive: Drive, found: Recovered) -> None:
         """List the blocks that a drive's index has."""
-        index, space, number = self.index, drive.space, self.drives.index(drive)
+        index, space, times = self.index, drive.space, found.used_at
+        ref_of = partial(index.ref, self.drives.index(drive))
         self._stats.disk["checksum_failures"] += found.damaged
         async for entries in _in_slices(found.blocks):
-            self.blocks.update(map(space.namespace.__getitem__, entries))
             for entry in entries:
                 tag, parent = found.tag[entry], found.parent[entry]
-                if other := index.find(tag):
-                    self._unlist(other)
-                    found.used_at[entry] |= 1
+                if index.find(tag):  # It was written again while this drive was away.
+                    space.free(entry)
+                    continue
                 index.add_child(parent)
-                index.add(index.ref(number, entry), tag, parent)
-        ends = array("I")
-        async for entries in _in_slices(found.blocks):
-            ends.extend(
-                entry
-                for entry in entries
-                if found.used_at[entry] or not index.has_children(index.ref(number, entry))
-            )
-        # A time that lies ahead is damaged, or the clock has been set back.
-        now, times = time.time_ns(), found.used_at
-        newest_first = await asyncio.to_thread(in_order, ends, lambda entry: -times[entry])
-        async for entries in _in_slices(newest_first):
+                index.add(ref_of(entry), tag, parent)
+                self.blocks[space.namespace[entry]] += 1
+                if len(self.drives) > 1:
+                    index.rejoin(parent)
+        now = time.time_ns()
+        async for entries in _in_slices(found.newest_first):
             for entry in entries:
-                index.enter_as_oldest(index.ref(number, entry), min(times[entry], now))
+                # A time that lies ahead is damaged, or the clock has been set back.
+                index.enter_as_oldest(ref_of(entry), min(times[entry], now))
+        async for entries in _in_slices(filterfalse(times.__getitem__, found.blocks)):
+            for ref in filterfalse(
+                index.has_children, filter(index.is_listed, map(ref_of, entries))
+            ):
+                index.enter_as_oldest(ref, 0)
         for namespace in found.namespaces:
             self.describe(namespace)
         self._save_descriptions()
@@ -186,16 +190,16 @@ class Contents:
                 break
             drive, entry = self.locate(victim)
             freed += pages_of(drive.space.size_of(entry))
-            self.remove(victim, evicted=True)
+            self.remove(victim, self.index.used_at[victim])
             self._stats.disk["evicted_blocks"] += 1
         roomy = [each for each in drives if each.space.has_room(pages)]
         return max(roomy, key=lambda each: each.space.holes.free, default=None)
 
-    def _unlist(self, ref: Ref, evicted: bool = False) -> int:
+    def _unlist(self, ref: Ref, evicted_at: int | None = None) -> int:
         """Returns its namespace's number."""
         drive, entry = self.locate(ref)
         namespace = drive.space.namespace[entry]
-        self.index.remove(ref, evicted)
+        self.index.remove(ref, evicted_at)
         drive.space.free(entry)
         self.blocks[namespace] -= 1
         if not self.blocks[namespace]:

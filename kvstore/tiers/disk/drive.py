@@ -63,6 +63,9 @@ class Drive:
         self._write_errors: dict[Lane, str] = {}
         self._write_failed_at = self._growth_failed_at = self._synced_at = 0.0
         self._is_synced = True
+        # The one job that may change the blocks file's length.
+        self._resizing: asyncio.Future[Any] | None = None
+        self.times_opened = 0
         self.new_descriptions: Iterable[Namespace] | None = None
         self._descriptions = b""
         # Only the indexer's thread touches these, so that it can make up for a failed write.
@@ -116,6 +119,7 @@ class Drive:
         missing_for = time.monotonic() - (self._down_since or 0)
         await self._prober.start(self._claim, missing_for > _RECREATE_SECONDS)
         await self._prober.start(self._probe)
+        self.space = Space(self.space.layout)  # The old one's memory goes first.
         found = await self._prober.start(
             recover, self.folder, self.space.layout, self._prober.note_progress
         )
@@ -125,6 +129,7 @@ class Drive:
 
     def open(self) -> None:
         self.is_open, self._down_since = True, None
+        self.times_opened += 1
         self._outage, self._growth_error, self._write_errors = "", "", {}
 
     async def look_after(self) -> None:
@@ -161,12 +166,14 @@ class Drive:
         more = min(max(pages, _GROWTH_PAGES), space.layout.pages - space.pages)
         if space.holes.free >= pages or not (more and self.writable):
             return
+        if self._resizing:
+            await asyncio.wait([self._resizing], timeout=self._timeout)
+            return
         if now - self._growth_failed_at < _RETRY_SECONDS:
             return
-        self._growth_failed_at = float("inf")  # One at a time, even if this one hangs.
 
         def on_done(job: "asyncio.Future[int]") -> None:
-            self._growth_failed_at = 0.0
+            self._resizing = None
             if job.cancelled():
                 return
             if error := job.exception():
@@ -178,7 +185,7 @@ class Drive:
                 self._growth_error = ""
                 space.add_pages(job.result())
 
-        job = self.writers.start(self.folder.grow, space.pages, more)
+        job = self._resizing = self.writers.start(self.folder.grow, space.pages, more)
         job.add_done_callback(on_done)
         await self.writers.finish([job])
 
@@ -208,17 +215,16 @@ class Drive:
 
     async def shrink(self) -> None:
         """If it holds nothing, give the file system its space back, and with it the old bytes."""
-        if self.is_open and not self.space.used_pages and not self.writers.jobs:
+        if self.is_open and not (self.space.used_pages or self._resizing):
             self.space = Space(self.space.layout)
-            # Nothing can be written before the file has grown, and that has to wait.
-            self._growth_failed_at, self._growth_error = float("inf"), ""
-            job = self._syncer.start(self.folder.cut_to, 0, 0, 0)
+            self._growth_error = ""
+            job = self._resizing = self._syncer.start(self.folder.cut_to, 0, 0, 0)
             job.add_done_callback(self._end_shrinking)
             await asyncio.wait([job], timeout=15 * self._timeout)
 
     def unavailable(self) -> UnavailableError:
-        cause = "its index is still loading" if self.is_loading else self.problem
-        return UnavailableError(f"the disk at {self.shown} cannot be used: {cause or 'it is slow'}")
+        cause = self.problem or "it was slow or away for a moment, so try again"
+        return UnavailableError(f"the disk at {self.shown} cannot be used: {cause}")
 
     def close(self) -> None:
         if self.is_open and not self._indexer.stalled:
@@ -255,7 +261,7 @@ class Drive:
         )
 
     def _end_shrinking(self, job: "asyncio.Future[None]") -> None:
-        self._growth_failed_at = 0.0
+        self._resizing = None
         self._note(self._syncer, job)
 
     def _claim(self, create: bool) -> None:
@@ -284,15 +290,16 @@ class Drive:
         if described is not None:
             self._descriptions = format.pack_descriptions(described)
         descriptions = self._descriptions
-        header, self._is_synced = format.pack_header(self.budget.by_hour), False
+        header = format.pack_header(self.budget.by_hour)
 
         def save() -> None:
             self._unsaved.update(entries)
             write_all(folder.index, header, 0)
-            folder.write_entries(self._unsaved)
+            folder.write_entries(self._unsaved, self._indexer.note_progress)
             self._unsaved.clear()
             for number, used_at in times.items():
                 write_all(folder.index, format.USED_AT.pack(used_at), format.entry_offset(number))
+                self._indexer.note_progress()
             if descriptions is not self._saved_descriptions:
                 folder.write_descriptions(descriptions)
                 self._saved_descriptions = descriptions
@@ -314,6 +321,7 @@ class Drive:
             self._write_failed_at, self._is_synced = time.monotonic(), False
         else:
             self._write_errors.pop(lane, None)
+            self._is_synced &= lane is self._syncer
         return not error
 
     def _log_changes(self) -> None:

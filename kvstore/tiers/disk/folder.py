@@ -6,7 +6,7 @@ import os
 import random
 import stat
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
@@ -83,13 +83,16 @@ class Folder:
         os.posix_fallocate(self._buffered, first * PAGE, pages * PAGE)
         return pages
 
-    def write_entries(self, entries: Mapping[int, bytes]) -> None:
+    def write_entries(
+        self, entries: Mapping[int, bytes], note_progress: Callable[[], None]
+    ) -> None:
         """Neighbours go in one call."""
         for _, pairs in groupby(enumerate(sorted(entries)), lambda pair: pair[1] - pair[0]):
             run = [number for _, number in pairs]
             write_all(
                 self.index, b"".join(map(entries.__getitem__, run)), format.entry_offset(run[0])
             )
+            note_progress()
 
     def write_descriptions(self, text: bytes) -> None:
         write_all(self.descriptions, text, 0)

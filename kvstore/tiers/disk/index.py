@@ -110,11 +110,11 @@ class Index:
         self._refs.add(tag, ref.to_bytes(_REF_BYTES))
         self.tag[ref], self.parent[ref], self.used_at[ref], self._listed[ref] = tag, parent, 0, True
 
-    def remove(self, ref: Ref, evicted: bool = False) -> None:
+    def remove(self, ref: Ref, evicted_at: int | None = None) -> None:
         self._refs.remove(self.tag[ref])
         self._listed[ref] = False
         self._unlink(ref)
-        self.remove_child(self.parent[ref], self.used_at[ref] if evicted else None)
+        self.remove_child(self.parent[ref], evicted_at)
 
     def touch(self, ref: Ref) -> None:
         # The wall clock, so that times from before a restart compare with later ones.
@@ -129,6 +129,11 @@ class Index:
             seam, self.used_at[ref] = ref % self._num_drives, used_at
             self._link(seam, ref, self._newer[seam])
 
+    def rejoin(self, parent: int) -> None:
+        """A block only looked like its chain's end, while its child's drive was not loaded."""
+        if (ref := self.find(parent)) and not self.used_at[ref]:
+            self._unlink(ref)
+
     def ends(self, refs: Sequence[Ref]) -> Iterable[Ref]:
         """Those among a run of blocks that the next one does not continue."""
         tag, parent = self.tag, self.parent
@@ -136,7 +141,7 @@ class Index:
         return [ref for ref, after in pairs if ref and parent[after] != tag[ref]]
 
     def choose_victim(self) -> Ref:
-        """0 if every block has children."""
+        """0 if every block has children. Keys that a caller made to form a circle always do."""
         while True:
             oldest = [ref for ref in self._newer[: self._num_drives] if ref >= self._num_drives]
             ref = min(oldest, key=self.used_at.__getitem__, default=0)

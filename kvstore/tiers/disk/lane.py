@@ -4,8 +4,10 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from kvstore_workers.threads import started_pool
 
 T = TypeVar("T")
 
@@ -14,7 +16,7 @@ _POLL_SECONDS = 0.05
 
 class Lane:
     def __init__(self, name: str, threads: int, timeout: float) -> None:
-        self._pool, self._timeout = ThreadPoolExecutor(threads, name), timeout
+        self._pool, self._timeout = started_pool(name, threads), timeout
         # When each busy thread last made progress.
         self._running: dict[int, float] = {}
         # Those that have not ended. Never cancel one: it must end only when its thread is done.
@@ -45,11 +47,11 @@ class Lane:
         """Wait for them, or for a stall. Those that have not started by then never will."""
         pending = set(jobs)
         while pending:
-            _, pending = await asyncio.wait(pending, timeout=_POLL_SECONDS)
+            await asyncio.wait(pending, timeout=_POLL_SECONDS)
+            # A job that is done may not have run its callbacks yet. The first of them unlists it.
+            pending.intersection_update(self.jobs)
             if self.stalled:
-                called_off = [
-                    job for job in pending if job in self.jobs and self.jobs[job].cancel()
-                ]
+                called_off = [job for job in pending if self.jobs[job].cancel()]
                 if called_off:
                     await asyncio.wait(called_off)
                 return

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress, count
+from itertools import compress, count, islice
 from operator import eq, itemgetter
 
 import xxhash
@@ -37,6 +37,8 @@ class Recovered:
     damaged: int = 0
     # The blocks' first entries.
     blocks: "array[int]" = field(default_factory=_column)
+    # Those of them that have a time of use.
+    newest_first: "array[int]" = field(default_factory=_column)
     # These have a value for every entry.
     tag: "array[int]" = field(default_factory=_column)
     parent: "array[int]" = field(default_factory=_column)
@@ -59,6 +61,9 @@ def recover(folder: Folder, layout: Layout, note_progress: Callable[[], None]) -
     kept = _join_runs(found, sound, has_key, note_progress)
     for number in compress(count(), map(int.__gt__, sound, kept)):
         space.holes.give(space.page[number], format.pages_of(space.length[number]))
+    timed = filter(found.used_at.__getitem__, found.blocks)
+    found.newest_first.extend(_in_order(timed, found.used_at.__getitem__, note_progress))
+    found.newest_first.reverse()
     space.free_entries.extend(compress(count(), map((0).__eq__, kept)))
     space.free_entries.reverse()
     lost = list(compress(count(), map(int.__gt__, in_use, kept)))
@@ -68,11 +73,18 @@ def recover(folder: Folder, layout: Layout, note_progress: Callable[[], None]) -
     return found
 
 
-def in_order(numbers: Iterable[int], key: Callable[[int], int]) -> Iterator[int]:
+def _in_order(
+    numbers: Iterable[int], key: Callable[[int], int], note_progress: Callable[[], None]
+) -> Iterator[int]:
     """As `sorted`, without its memory for a million objects or its long hold on the GIL."""
-    every = array("I", iter(numbers))
-    pieces = (every[start : start + _PIECE] for start in range(0, len(every), _PIECE))
-    return heapq.merge(*(array("I", sorted(piece, key=key)) for piece in pieces), key=key)
+    each, pieces = iter(numbers), []
+    while piece := array("I", sorted(islice(each, _PIECE), key=key)):
+        pieces.append(piece)
+        note_progress()
+    merged = heapq.merge(*pieces, key=key)
+    while piece := array("I", islice(merged, _PIECE)):
+        yield from piece
+        note_progress()
 
 
 def _read_entries(
@@ -104,7 +116,7 @@ def _read_entries(
 def _claim_pages(space: Space, sound: bytearray, note_progress: Callable[[], None]) -> None:
     """Find the holes. After a power cut two entries may claim one page, and only one stays."""
     end, page, length = 0, space.page, space.length
-    for number in in_order(compress(count(), sound), page.__getitem__):
+    for number in _in_order(compress(count(), sound), page.__getitem__, note_progress):
         start = page[number]
         stop = start + (length[number] + PAGE - 1) // PAGE
         if end <= start < stop <= space.pages:
@@ -113,8 +125,6 @@ def _claim_pages(space: Space, sound: bytearray, note_progress: Callable[[], Non
             end = stop
         else:
             sound[number] = False
-        if not number % _PIECE:
-            note_progress()
     if end < space.pages:
         space.holes.give(end, space.pages - end)
 

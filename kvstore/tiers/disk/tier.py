@@ -151,15 +151,22 @@ class DiskTier:
         return list(self._contents.described.values())
 
     async def has_blocks_of(self, namespace_id: str) -> bool:
-        await self._wait_for_indexes()
+        # A drive that is down, or that has not heard of an erasure, may yet bring some back.
+        await self._require_every_drive()
+        for drive in self._drives:
+            if not await drive.save_index():
+                raise drive.unavailable()
         return namespace_id in (f"{number:016x}" for number in self._contents.blocks)
 
     async def erase(self, namespace_id: str | None) -> int:
         await self._require_every_drive()
         number = format.namespace_number(namespace_id) if namespace_id else None
+        openings = {drive: drive.times_opened for drive in self._drives}
         erased = sum([await self._contents.remove_from(each, number) for each in self._drives])
-        for drive in self._drives:
+        for drive, times_opened in openings.items():
             await drive.make_durable()
+            if drive.times_opened != times_opened:  # It has loaded its blocks again.
+                raise drive.unavailable()
             if namespace_id is None:
                 await drive.shrink()
         return erased

@@ -119,9 +119,10 @@ class Writer:
 
         def on_done(job: "asyncio.Future[list[bytes]]") -> None:
             self._pages_in_flight -= pages
-            if not drive.note_write(job) or progress.has_ended:
+            was_written = drive.note_write(job)
+            if not was_written or progress.has_ended:
                 for _, placed in share:
-                    self._contents.cancel(placed)
+                    self._contents.cancel(placed, was_written)
                 return
             for (at, placed), checksum in zip(share, job.result(), strict=True):
                 self._contents.enter(placed, blocks.keys[at], checksum)

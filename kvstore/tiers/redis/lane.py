@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvstore.core.turns import Place, Turns
+from kvstore_workers.threads import started_pool
 
 T = TypeVar("T")
 
@@ -18,15 +19,7 @@ class Lane:
             lambda call: not call[0].cancelled()
         )
         self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(threads, name)
-        # Start every thread now. Starting one blocks the event loop, and the pool would
-        # otherwise start most of them just when Redis stalls.
-        started = threading.Event()
-        try:
-            for _ in range(threads):
-                self._pool.submit(started.wait)
-        finally:
-            started.set()
+        self._pool = started_pool(name, threads)
 
     def submit(self, place: Place, function: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
