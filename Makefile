@@ -5,10 +5,9 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
-.PHONY: bench-agents
+.PHONY: bench-agents bench-disk
 
 demo: .venv/ready
-	-@scripts/install-tool redis-server
 	@$(BIN)/kvstore demo $(ARGS)
 
 test: lint redis
@@ -49,6 +48,10 @@ bench: .venv/ready redis
 
 bench-peers: .venv/ready redis
 	$(BIN)/python benchmarks/peers.py
+
+bench-disk: .venv/ready
+	@scripts/install-tool fio
+	$(BIN)/python benchmarks/disk.py $(ARGS)
 
 bench-scaling: .venv/ready redis
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

@@ -5,19 +5,15 @@ or `lookup miss`) with one JSON line: {"seconds": X} or {"error": "..."}.
 """
 
 import argparse
-import json
-import os
 import random
-import signal
-import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from typing import TextIO, TypeVar
+from typing import TypeVar
 
 import torch
+from lmcache_commands import Commands, answer_commands
 
 T = TypeVar("T")
 
@@ -30,26 +26,8 @@ _LOOKUP_TOKENS = 32_768
 # only slow down with smaller chunks.
 _CHUNK_TOKENS = {"local": 256, "server": 256, "redis": 64, "resp": 64}
 _LOOKUP_CHUNK_TOKENS = 256
-_TIMEOUT = 120
 # Now and then resp:// loses the answer to a lookup, and a load starts with one.
-_TIMEOUTS = {"store": _TIMEOUT, "load": 30, "lookup": 3}
-
-
-class Overdue(BaseException):
-    """Not an Exception, which LMCache would swallow and report as a miss."""
-
-
-@contextmanager
-def _deadline(seconds: int) -> Iterator[None]:
-    def expire(*_: object) -> None:
-        raise Overdue(f"no answer in {seconds} s")
-
-    signal.signal(signal.SIGALRM, expire)
-    signal.alarm(seconds)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
+_TIMEOUTS = {"load": 30, "lookup": 3}
 
 
 def _prompt(length: int) -> list[int]:
@@ -145,53 +123,20 @@ def _parse_arguments() -> argparse.Namespace:
     return args
 
 
-def _serve(stack: ExitStack, args: argparse.Namespace, answers: TextIO) -> None:
-    with _deadline(_TIMEOUT):
-        num_tokens = args.size // _BLOCK_BYTES * _PAGE_TOKENS
-        bulk = Rig(stack, args, _LLAMA_SHAPE, num_tokens, args.chunk_tokens)
-        tiny = Rig(stack, args, _TINY_SHAPE, _LOOKUP_TOKENS, _LOOKUP_CHUNK_TOKENS)
-        tiny.store()
-    commands: dict[str, Callable[[], float]] = {
+def _prepare(args: argparse.Namespace, stack: ExitStack) -> Commands:
+    torch.set_num_threads(args.threads)
+    num_tokens = args.size // _BLOCK_BYTES * _PAGE_TOKENS
+    bulk = Rig(stack, args, _LLAMA_SHAPE, num_tokens, args.chunk_tokens)
+    tiny = Rig(stack, args, _TINY_SHAPE, _LOOKUP_TOKENS, _LOOKUP_CHUNK_TOKENS)
+    tiny.store()
+    return {
         "store": bulk.store,
         "load": bulk.load,
         "lookup full": partial(tiny.lookup, _LOOKUP_TOKENS),
         "lookup half": partial(tiny.lookup, _LOOKUP_TOKENS // 2),
         "lookup miss": partial(tiny.lookup, 0),
     }
-    print("ready", file=answers, flush=True)
-    for line in sys.stdin:
-        command = line.strip()
-        try:
-            if command not in commands:
-                raise ValueError(f"unknown command {command!r}")
-            with _deadline(_TIMEOUTS[command.split()[0]]):
-                answer = json.dumps({"seconds": commands[command]()})
-        except (Exception, Overdue) as error:
-            answer = json.dumps({"error": f"{type(error).__name__}: {error}"})
-        print(answer, file=answers, flush=True)
-
-
-def main() -> None:
-    args = _parse_arguments()
-    # By descriptor, so that C++ code and children cannot write among the answers either.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    # An inherited setting could turn on a controller or coordinator, which reach the network.
-    for name in [name for name in os.environ if name.startswith("LMCACHE_")]:
-        del os.environ[name]
-    os.environ.update(LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1", LMCACHE_LOG_LEVEL="ERROR")
-    torch.set_num_threads(args.threads)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    status = 0
-    try:
-        with ExitStack() as stack:
-            _serve(stack, args, answers)
-    except BaseException:
-        traceback.print_exc()
-        status = 1
-    # The keys and children are gone. LMCache's threads would hold up an ordinary exit.
-    os._exit(status)
 
 
 if __name__ == "__main__":
-    main()
+    answer_commands(partial(_prepare, _parse_arguments()), _TIMEOUTS)
