@@ -1,5 +1,6 @@
 """`demo` and `bench`, which need torch."""
 
+import signal
 import sys
 from typing import Any
 
@@ -24,19 +25,28 @@ device_option = click.option(
 @device_option
 @json_option
 def demo(as_json: bool, prompt_file: str | None, **options: Any) -> None:
-    """One process reads a document. Another gets its KV from Redis and answers sooner."""
+    """One process reads a document. Others get its KV from a disk or Redis, and answer sooner."""
     require("transformers", "torch", "transformers")
     from kvstore.tools.demo import run_demo
 
     document = read_text(prompt_file) if prompt_file else None
+    # As for Ctrl-C, so that the temporary folder is removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     result = run_demo(document=document, say=_say, progress_bar=progress_bar, **options)
-    cold, warm = result["cold"], result["warm"]
+    runs = {"cold": result["cold"], "from disk": result["disk"]}
+    speed = f"From disk is {result['disk_speedup']:.1f}x as fast"
+    if result["has_redis"]:
+        runs["from Redis"] = result["warm"]
+        speed += f", and from Redis {result['speedup']:.1f}x"
     rows = [
-        (label, *(form.format(run[name]) for run in (cold, warm)))
+        (label, *(form.format(run[name]) for run in runs.values()))
         for label, name, form in (
             ("time to first token", "first_token_seconds", "{:.3f} s"),
             ("  of which prefetch", "prefetch_seconds", "{:.3f} s"),
-            ("blocks from Redis", "from_remote", "{}"),
+            ("blocks from disk", "from_disk", "{}"),
+            ("blocks from Redis", "from_redis", "{}"),
             ("blocks from host memory", "from_host", "{}"),
             ("tokens computed", "computed_tokens", "{}"),
         )
@@ -47,11 +57,11 @@ def demo(as_json: bool, prompt_file: str | None, **options: Any) -> None:
         as_json,
         "",
         f"Q: {result['question']}",
-        f"A: {' '.join(warm['answer'].split())}",
+        f"A: {' '.join(result['warm']['answer'].split())}",
         "",
-        table(["", "cold", "warm"], rows),
+        table(["", *runs], rows),
         "",
-        f"Warm is {result['speedup']:.1f}x as fast, and the generated tokens are {verdict}.",
+        f"{speed}. The generated tokens are {verdict}.",
     )
     if not result["same_tokens"]:
         sys.exit(1)

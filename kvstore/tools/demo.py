@@ -1,7 +1,9 @@
-"""The main job, end to end: two engine processes, two services, one Redis, and a router."""
+"""The main job, end to end: one engine stores a document's KV, and others answer from it."""
 
 import multiprocessing
+import os
 import secrets
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +12,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from kvstore.client.sync_client import Client
-from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
+from kvstore.config import CacheConfig
 from kvstore.core.errors import KVStoreError
-from kvstore.core.memory import memory_limit
-from kvstore.engine.private_service import PrivateService
 from kvstore.tools.local_redis import connect, redis_or_own
 
 _OWN_QUESTION = (
@@ -21,6 +21,10 @@ _OWN_QUESTION = (
     " and why?"
 )
 _ANY_QUESTION = "What is the text about? Answer in one sentence."
+# Only a limit: the files grow with what is stored.
+_DISK_SIZE = "256GiB"
+_SOURCES = ("from_host", "from_remote", "from_disk", "from_redis")
+_TIMEOUT = 60
 
 
 def run_demo(
@@ -32,6 +36,7 @@ def run_demo(
     say: Callable[[str], None],
     progress_bar: Any,
 ) -> dict[str, Any]:
+    """`warm` is the answer from Redis if there is one, and otherwise the same as `disk`."""
     question = question or (_OWN_QUESTION if document is None else _ANY_QUESTION)
     if document is None:
         document = (files("kvstore.tools") / "demo.txt").read_text("utf-8")
@@ -44,62 +49,78 @@ def run_demo(
         "text": f"{document.strip()}\n\n{question}",
         "salt": secrets.token_hex(8),
     }
-    settings: dict[str, Any] = {"device": device}
     with ExitStack() as stack:
+        with_redis = {}
         if url := stack.enter_context(redis_or_own(redis_url)):
             connect(url).close()
-            settings |= {"redis_url": url, "redis_ttl": "1h"}
+            with_redis = {"device": device, "redis_url": url, "redis_ttl": "1h"}
         else:
-            say("No redis-server was found, so this runs on two tiers: one service, no Redis.")
-            shared = PrivateService(
-                CacheConfig(), min(2 * DEFAULT_HOST_MEMORY, memory_limit()[0] // 4)
-            )
-            stack.callback(shared.close)
-            shared.ensure_running()
-            settings["service"] = str(shared.address)
+            say("No redis-server was found, so this shows the disk alone.")
+        folder = stack.enter_context(_temporary_folder())
+        with_disk = {"device": device, "disk_path": folder, "disk_size": _DISK_SIZE}
 
-        say(f"Engine 1 loads {model}, reads the document and stores its KV.")
-        with _engine("engine-1", request, settings) as (_, answer):
-            cold = answer() | {"prefetch_seconds": 0.0, "from_remote": 0, "from_host": 0}
+        places = "on disk and in Redis" if url else "on disk"
+        say(f"Engine 1 loads {model}, reads the document and stores its KV {places}.")
+        with _engine("engine-1", request, with_disk | with_redis) as (ready, answer):
+            cold = answer() | {"prefetch_seconds": 0.0} | dict.fromkeys(_SOURCES, 0)
 
-        empty = (
-            "on another service, with empty device and host tiers" if url else "with an empty pool"
-        )
-        say(f"Engine 2 starts {empty}.")
-        with (
-            _engine("engine-2", request, settings) as (ready, answer),
-            Client(ready["address"]) as router,
-            progress_bar("gRPC Prefetch to its device pool", "blocks") as update,
-        ):
-            router.engines()
-            started = time.perf_counter()
-            job = router.prefetch(
-                ready["token_ids"],
-                engine="engine-2",
-                tier="device",
-                salt=request["salt"],
-                timeout=60,
-            )
-            for state in job.progress():
-                update(state.num_blocks, state.total_blocks)
-            prefetch_seconds = time.perf_counter() - started
-            warm = answer()
-    warm["first_token_seconds"] += prefetch_seconds
-    warm |= {
-        "prefetch_seconds": prefetch_seconds,
-        "from_remote": state.from_remote,
-        "from_host": state.from_host,
-    }
+        say("It stops, and so does its service. Engine 2 starts a new one on the same folder.")
+        warm = disk = _answer_after_prefetch("engine-2", request, with_disk, progress_bar)
+        if url:
+            say("Engine 3 starts as on another machine, with only Redis in common.")
+            warm = _answer_after_prefetch("engine-3", request, with_redis, progress_bar)
     return {
         "model": model,
         "question": question,
         "prompt_tokens": len(ready["token_ids"]),
-        "tiers": 3 if url else 2,
+        # Those of the warm engine: its device, host memory, and Redis or the disk.
+        "tiers": 3,
+        "has_redis": bool(url),
         "cold": cold,
         "warm": warm,
+        "disk": disk,
         "speedup": cold["first_token_seconds"] / warm["first_token_seconds"],
-        "same_tokens": cold["token_ids"] == warm["token_ids"],
+        "disk_speedup": cold["first_token_seconds"] / disk["first_token_seconds"],
+        "same_tokens": cold["token_ids"] == warm["token_ids"] == disk["token_ids"],
     }
+
+
+def _temporary_folder() -> "tempfile.TemporaryDirectory[str]":
+    # /tmp is often in memory, which would flatter the disk.
+    use_var_tmp = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    parent = "/var/tmp" if use_var_tmp else None
+    return tempfile.TemporaryDirectory(prefix="kvstore-demo-", dir=parent)
+
+
+def _answer_after_prefetch(
+    name: str, request: dict[str, str], settings: dict[str, Any], progress_bar: Any
+) -> dict[str, Any]:
+    """A new engine on a new service, which a router tells to fetch the prompt's KV."""
+    with (
+        _engine(name, request, settings) as (ready, answer),
+        Client(ready["address"]) as router,
+        progress_bar("gRPC Prefetch to its device pool", "blocks") as update,
+    ):
+        _wait_for_disk_index(router)
+        started = time.perf_counter()
+        job = router.prefetch(
+            ready["token_ids"], engine=name, tier="device", salt=request["salt"], timeout=_TIMEOUT
+        )
+        for state in job.progress():
+            update(state.num_blocks, state.total_blocks)
+        seconds = time.perf_counter() - started
+        run = answer()
+    run["first_token_seconds"] += seconds
+    return run | {"prefetch_seconds": seconds} | {each: getattr(state, each) for each in _SOURCES}
+
+
+def _wait_for_disk_index(router: Client) -> None:
+    """A service answers before it has read its disk's index, and misses until then."""
+    deadline = time.monotonic() + _TIMEOUT
+    while time.monotonic() < deadline and any(
+        drive["state"] == "loading" for drive in router.status()["disk_health"]["drives"]
+    ):
+        time.sleep(0.01)
 
 
 @contextmanager

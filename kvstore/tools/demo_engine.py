@@ -1,4 +1,4 @@
-"""One of the demo's two engine processes."""
+"""One of the demo's engine processes."""
 
 import time
 from multiprocessing.connection import Connection
@@ -50,7 +50,8 @@ def serve_one_answer(
         )
         flushed = cached.store.flush(timeout=120)
         if lost := flushed.dropped + flushed.pending:
-            raise ValueError(f"{lost} blocks could not be stored: is Redis full or read-only?")
+            place = "Redis" if config.redis_url else f"the disk at {config.disk_path[0]}"
+            raise ValueError(f"{lost} blocks could not be stored: is {place} full or read-only?")
         assert cached.last_hit
         answer = output[0, len(prompt) :].tolist()
         pipe.send(
