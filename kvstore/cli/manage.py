@@ -29,7 +29,9 @@ def namespaces(client: AdminClient, as_json: bool, namespace: str | None) -> Non
             each["fields"].get("dtype", ""),
             each["fields"]["block_size"],
             format_size(each["host_bytes"]),
-            format_size(each["disk_bytes"]),
+            format_size(each["disk_bytes"])
+            if each["fields"]["model"]
+            else f"{each['disk_blocks']} blocks",
             "yes" if each["in_remote"] else "no",
             " ".join(each["engines"]),
         )
@@ -76,9 +78,9 @@ def clear(
     if everything == bool(namespace):
         raise click.UsageError("give --namespace ID or --all")
     if not tiers:  # An older service would refuse the word "disk".
-        tiers = ("device", "host", *["disk"] * bool(client.status()["disk_health"]["drives"]))
+        tiers = ("device", "host", *["disk"] * _has_disk(client))
     scope = f"namespace {printable(namespace)}" if namespace else "every namespace"
-    if not (yes or click.confirm(f"Clear {scope} from {' and '.join(tiers)}?", err=True)):
+    if not (yes or click.confirm(f"Clear {scope} from {', '.join(tiers)}?", err=True)):
         raise click.ClickException("nothing was cleared")
     cleared = client.clear(namespace or None, tiers)
     report(
@@ -110,6 +112,8 @@ def verify(
     client: AdminClient, as_json: bool, namespace: str | None, drop: bool, tiers: tuple[str, ...]
 ) -> None:
     """Read and check every value of ours on disk and in Redis. Exits with 1 if bad ones remain."""
+    if "disk" in tiers and not _has_disk(client):  # An older service would check Redis instead.
+        raise ValueError("this service has no disk_path")
     steps = client.verify(namespace, drop, tiers or TIERS[2:])
     totals = next(steps)
     if as_json:
@@ -128,3 +132,7 @@ def verify(
     )
     if totals["bad_values"] and not drop:
         sys.exit(1)
+
+
+def _has_disk(client: AdminClient) -> bool:
+    return bool(client.status()["disk_health"]["drives"])

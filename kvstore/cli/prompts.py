@@ -23,12 +23,13 @@ _timeout = duration_option("--timeout", "30s", "How long to fetch for.")
 def lookup(client: AdminClient, prompt: GivenPrompt, as_json: bool) -> None:
     """Count a prompt's leading blocks on the device, in host memory, on disk and in Redis."""
     found = client.lookup(**prompt.chain)
+    on_disk = f" {found.disk_blocks} on disk," if found.disk_blocks else ""
     report(
         asdict(found) | {"num_tokens": found.num_tokens},
         as_json,
         f"{found.num_blocks} of {found.total_blocks} blocks are stored ({found.num_tokens} tokens)",
         f"leading blocks: {found.device_blocks} on the device, {found.host_blocks} in host memory,"
-        f" {found.disk_blocks} on disk, {found.num_blocks} in host memory, on disk or in Redis",
+        f"{on_disk} {found.num_blocks} in host memory{' or below' if on_disk else ' or Redis'}",
     )
 
 

@@ -153,9 +153,10 @@ def _disk_lines(disk: Status) -> Iterator[RenderableType]:
     if disk["drives"]:
         left, budget = disk["write_budget_left_bytes"], disk["write_budget_bytes"]
         tight = " (tight)" if disk["write_budget_is_tight"] else ""
+        written = f"{format_size(budget - left)} written of {format_size(budget)} a day{tight}"
         yield line(
-            f"            {format_size(left)} left of {format_size(budget)} a day{tight},"
-            f" {disk['errors']} errors, {disk['checksum_failures']} checksum failures"
+            f"            {written},"
+            f" errors: {disk['errors']}, checksum failures: {disk['checksum_failures']}"
         )
         yield line(f"            blocks dropped: {_counts(disk['dropped_blocks'])}")
 

@@ -45,13 +45,21 @@ def addresses(value: Any) -> tuple[str, ...]:
 
 
 def folders(value: Any) -> tuple[Path, ...]:
-    """A comma or a colon parts two folders only if the second starts with / or ~."""
+    """In text, a comma, a colon or a space parts two folders only if the second is absolute."""
     texts: list[str] = []
     for each in value if isinstance(value, list | tuple) else [value]:
         text = os.fspath(each) if isinstance(each, os.PathLike) else each
-        if not (isinstance(text, str) and text.strip() and text.isprintable()) or "://" in text:
+        if not (isinstance(text, str) and text.strip(", ") and text.isprintable()) or "://" in text:
             raise ValueError(f"{each!r} is not a folder on this machine")
-        texts += re.split(r"\s*[,:]\s*(?=[/~])", text) if text is each else [text]
+        if text is not each:
+            texts.append(text)
+        elif re.match(r"(?![/~]).*[\"'\[$,]", text.strip()):
+            # As a relative path, it would put the cache in the working directory without a word.
+            raise ValueError(
+                f"{text!r} looks quoted, listed or unexpanded: give absolute paths, as in /a,/b"
+            )
+        else:
+            texts += re.split(r"\s*[,:]\s*(?=[/~])|\s+(?=/)", text.strip(", "))
     return tuple(Path(os.path.abspath(os.path.expanduser(text))) for text in texts)
 
 

@@ -1,5 +1,6 @@
 """The service's tiers. A new tier adds a class here, and a base to CacheConfig."""
 
+import os
 from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Self
@@ -66,12 +67,13 @@ class DiskSettings(BaseModel):
             raise ValueError("disk_path and disk_size are needed together")
         if len(paths) > _MOST_DISK_PATHS:
             raise ValueError(f"disk_path has {len(paths)} folders: give {_MOST_DISK_PATHS} at most")
-        if self.disk_size and self.disk_size < (least := _LEAST_DISK_SHARE * len(paths)):
-            raise ValueError(
-                f"disk_size is {format_size(self.disk_size)}, and the least is"
-                f' {format_size(least)}: give it a unit, as in "500GiB"'
-            )
-        for one, other in permutations(paths, 2):
+        for name in ("disk_size", "disk_write_budget"):
+            if 0 < (size := getattr(self, name) or 0) < (least := _LEAST_DISK_SHARE * len(paths)):
+                raise ValueError(
+                    f"{name} is {format_size(size)}, and the least is {format_size(least)}:"
+                    ' give it a unit, as in "500GiB"'
+                )
+        for one, other in permutations((Path(os.path.realpath(each)) for each in paths), 2):
             if one.is_relative_to(other):
                 relation = "twice" if one == other else f"and {str(other)!r}, which holds it"
                 raise ValueError(f"disk_path names {str(one)!r} {relation}")

@@ -34,10 +34,10 @@ async def list_namespaces(node: Node) -> list[dict[str, Any]]:
     known = {*in_remote, *(await disk.namespaces() if disk else ())}
     node.forget_idle_namespaces()
     engines = node.engines.by_name.values()
-    listed = []
+    listed, disk_blocks = [], disk.blocks_by_namespace() if disk else {}
     for namespace in sorted(known | set(node.host.tables), key=lambda ns: (ns.model, ns.id)):
         blocks = len(node.host.tables.get(namespace, Table()).blocks)
-        on_disk = disk.count_blocks(namespace.id) if disk else 0
+        on_disk = disk_blocks.pop(namespace.id, 0)
         listed.append(
             {
                 "id": namespace.id,
@@ -50,7 +50,11 @@ async def list_namespaces(node: Node) -> list[dict[str, Any]]:
                 "engines": [engine.name for engine in engines if namespace in engine.namespaces],
             }
         )
-    return listed
+    # The disk has lost these descriptions, or had no room for them. Clients expect the two fields.
+    blank = {"model": "", "block_size": ""}
+    return listed + [
+        {"id": name, "fields": blank, "disk_blocks": count} for name, count in disk_blocks.items()
+    ]
 
 
 async def pin(
@@ -93,10 +97,17 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
     def concerns(namespace: Namespace) -> bool:
         return namespace_id in (None, namespace.id)
 
+    disk_failure = None
     # A save meanwhile would copy old blocks from a tier above to one that is cleared already.
     with node.saves_paused(concerns):
-        named = [tier for tier in reversed(node.lower.tiers) if tier.level in tiers]
-        erased = {tier.level: await _clear_lower(node, tier, namespace_id) for tier in named}
+        values = on_disk = 0
+        if node.lower.remote and "remote" in tiers:
+            values = await _clear_lower(node, node.lower.remote, namespace_id)
+        try:
+            if node.lower.disk and "disk" in tiers:
+                on_disk = await _clear_lower(node, node.lower.disk, namespace_id)
+        except UnavailableError as error:  # A dead drive must not keep a suspect cache alive.
+            disk_failure = error
         blocks = _clear_host(node, concerns) if "host" in tiers else 0
         engines = [each for each in node.engines.by_name.values() if each.has_device_pool]
         ranks = [rank for engine in engines for rank in engine.ranks.values()]
@@ -105,11 +116,13 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
         ]
         for rank in pools:
             rank.control.clear_pool()
+    if disk_failure:
+        raise UnavailableError(f"{disk_failure}. All else is cleared: repeat this once it works")
     cleared = {
         "device_pools": len(pools),
         "host_blocks": blocks,
-        "disk_blocks": erased.get("disk", 0),
-        "remote_values": erased.get("remote", 0),
+        "disk_blocks": on_disk,
+        "remote_values": values,
     }
     log.info("cleared %s: %s", namespace_id or "every namespace", cleared)
     return cleared
@@ -157,7 +170,7 @@ async def _check_exists(node: Node, namespace_id: str | None) -> None:
         if namespace_id is not None:
             await find_namespace(node, namespace_id)
     except NotFoundError:
-        for tier in node.lower.tiers:
+        for tier in reversed(node.lower.tiers):
             if namespace_id and await tier.has_blocks_of(namespace_id):
                 return
         raise

@@ -88,6 +88,8 @@ class Hints:
 
         if node.mode is not Mode.OFF:
             node.returns.add(advice, target.namespaces, span, prefetch, len(packed), names)
+            if advice.outlook is not Outlook.OVER:
+                node.keep_on_disk(target.namespaces, span)
 
     def named(self, name: str) -> Hint:
         if hint := self._by_name.get(name):

@@ -172,6 +172,12 @@ class Node:
         if self._recorder and record:
             self._recorder.record(namespaces[0], span.keys)
 
+    def keep_on_disk(self, namespaces: Sequence[Namespace], span: Span) -> None:
+        """It counts as a use there, and offers again what the write budget has kept out."""
+        if self.writer and self.lower.disk:
+            for namespace in (each for each in namespaces if not each.private):
+                self.writer.of[self.lower.disk].renew(namespace, namespace.reach.chain(span).keys)
+
     async def reserve(self, namespace: Namespace, span: Span) -> Reservation | None:
         """Room for the next batch of a save, or None if there is none or saves are off."""
         writer = None if namespace.private else self.writer

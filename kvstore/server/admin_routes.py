@@ -8,6 +8,7 @@ from kvstore.core.mode import Mode
 from kvstore.node import admin
 from kvstore.node.explain import explain
 from kvstore.node.node import Node
+from kvstore.node.status import snapshot
 from kvstore.server import doctor
 from kvstore.server.routes import read_chain, read_target, read_timeout
 from kvstore.v1 import admin_pb2 as pb
@@ -75,7 +76,7 @@ class AdminRoutes:
                 finding = f"{engine.name} has {len(engine.ranks)} of {engine.num_ranks} ranks"
                 checks.append(result("engine", finding, "Attach every rank here."))
         if node.lower.disk:
-            checks += doctor.check_disk_traffic(node.lower.disk.status())
+            checks += doctor.check_disk_traffic(snapshot(node)["disk_health"])
         if node.lower.remote and (problem := node.lower.remote.status()["problem"]):
             advice = "See Redis's own log. Until then, blocks stay on this machine."
             checks.append(result("redis traffic", problem, advice, "error"))

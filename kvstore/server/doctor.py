@@ -7,6 +7,7 @@ from kvstore.core.address import Address
 from kvstore.core.checks import Check, result
 from kvstore.core.errors import ConfigError
 from kvstore.core.memory import check_budget, memory_limit
+from kvstore.core.stats import NO_ROOM
 from kvstore.core.text import format_size
 from kvstore.tiers.lower import check_lower_tiers
 
@@ -30,8 +31,11 @@ def check_disk_traffic(disk: dict[str, Any]) -> list[Check]:
         elif not drive["direct_io"]:
             finding = f"{drive['path']} has no direct I/O, so blocks pass through the page cache"
             checks.append(result("disk traffic", finding, "Use ext4 or XFS."))
+    if refused := disk["dropped_blocks"][NO_ROOM]:
+        finding = f"{refused} blocks found no room, since they or their chains are too large"
+        checks.append(result("disk size", finding, "Raise disk_size."))
     left, budget = disk["write_budget_left_bytes"], disk["write_budget_bytes"]
-    finding = f"{format_size(left)} of {format_size(budget)} may still be written"
+    finding = f"{format_size(budget - left)} of {format_size(budget)} written in the last day"
     tight = "New chains are no longer written. Raise disk_write_budget if the drives can take it."
     return [
         *checks,

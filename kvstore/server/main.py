@@ -118,6 +118,9 @@ async def _serve(
             serve_metrics(node, Address.parse(config.metrics_listen), problem)
         gc.freeze()
         log.info("ready on %s, with %s", ", ".join(bound), format_size(node.host.size))
+        if config.disk_size:
+            folders = ", ".join(map(str, config.disk_path))
+            log.info("the disk tier takes up to %s in %s", format_size(config.disk_size), folders)
         on_ready(bound)
 
         healthy = True

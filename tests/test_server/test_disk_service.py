@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import urllib.request
 from pathlib import Path
 
@@ -90,6 +91,16 @@ def test_a_tight_budget_goes_to_prompts_that_come_back(start_service, open_store
     assert "kept 16 saved blocks off" in service.cli("why", "--tokens", str(tokens(8, 1))).stdout
 
 
+def test_advice_after_a_save_gets_it_past_a_tight_budget(start_service, open_store, disk):
+    service = start_service(**disk, disk_write_budget=40 * (BLOCK_BYTES + ENTRY_BYTES))
+    store = open_store(service)
+    first, over, advised = (store.keys(tokens(size, at)) for at, size in enumerate((30, 4, 8)))
+    assert [save(store, keys).dropped for keys in (first, over, advised)] == [0, 4, 8]
+    store.advise(over, return_in="never"), store.advise(advised, return_in=600)
+    wait_until(lambda: service.status()["disk"]["blocks"] >= 38)
+    assert [sources(store, service, keys) for keys in (over, advised)] == [(0, 0), (8, 0)]
+
+
 def test_operators_see_it_check_it_and_clear_it(start_service, open_store, disk):
     service = start_service(**disk, metrics_listen=f"127.0.0.1:{(port := free_port())}")
     store, prompt = open_store(service), ("--tokens", str(tokens(4)))
@@ -125,12 +136,36 @@ def test_a_lost_drive_is_reported_and_fails_no_health_check(start_service, open_
     store = open_store(service)
     assert save(store, keys := store.keys(tokens(4))).dropped == 4
     urllib.request.urlopen(f"http://127.0.0.1:{port}/healthz").close()
-    with pytest.raises(kvstore.UnavailableError, match="have gone"):
-        service.admin.clear(None, ["disk"])
     if not disk["disk_path"].exists():  # On a slow machine, the service has made a new one.
         away.rename(disk["disk_path"])
     wait_until(lambda: service.status()["disk"]["blocks"] == 4)  # Host memory still had them.
     assert sources(store, service, keys) == (4, 0)
+
+
+def test_a_lost_drive_keeps_nothing_else_from_being_cleared(start_service, open_store, scratch):
+    service = start_service(disk_path=f"{scratch}/a,{scratch}/b", disk_size="8MiB")
+    store = open_store(service)
+    save(store, store.keys(tokens(6)))
+    (scratch / "a/kvstore-v1.index").unlink(), (scratch / "a/theirs").touch()
+    wait_until(lambda: "'theirs'" in service.status()["disk_health"]["problem"])
+    with pytest.raises(kvstore.UnavailableError, match="All else is cleared"):
+        service.admin.clear(None, ["host", "disk"])
+    assert [service.status()[tier]["blocks"] for tier in ("host", "disk")] == [0, 0]
+
+
+def test_a_namespace_that_has_lost_its_description_is_listed(start_service, open_store, disk):
+    service = start_service(**disk)
+    with open_store(service) as store:
+        save(store, store.keys(tokens(3)))
+    service.kill(), (disk["disk_path"] / "kvstore-v1.namespaces").unlink()
+    service.start(), wait_for_disk(service)
+    assert re.search(rf"{store.namespace} .* 3 blocks", service.cli("namespaces").stdout)
+
+
+def test_a_refused_folder_is_one_line(scratch):
+    (scratch / "theirs").touch()
+    done = run_cli("serve", "--listen", "127.0.0.1:0", "--disk-path", scratch, "--disk-size", "1Mi")
+    assert done.returncode and done.stderr.count("\n") == 1 and "'theirs'" in done.stderr
 
 
 def test_doctor_checks_a_folder_without_a_service(start_service, scratch):
@@ -154,6 +189,7 @@ def test_doctor_checks_a_folder_without_a_service(start_service, scratch):
     [
         ("/a, /b", ["/a", "/b"]),
         ("/a:/b/", ["/a", "/b"]),
+        ("/a /b,", ["/a", "/b"]),
         ("/a,b:c", ["/a,b:c"]),
         (["~/a", Path("b")], [os.path.expanduser("~/a"), os.path.abspath("b")]),
     ],
@@ -173,6 +209,10 @@ def test_folders_as_people_list_them(given, folders):
         (["/a", "/a/"], "1GiB", "twice"),
         (["/a", "/a/b"], "1GiB", "which holds it"),
         ("s3://bucket", "1GiB", "not a folder"),
+        ('["/a", "/b"]', "1GiB", "looks quoted"),
+        ("$HOME/kv", "1GiB", "unexpanded"),
+        ("a,b", "1GiB", "give absolute paths"),
+        (["/proc/self/root/a", "/a"], "1GiB", "twice"),
         ("", "1GiB", "not a folder"),
     ],
 )

@@ -82,7 +82,9 @@ async def test_a_full_file_system_makes_a_smaller_cache_that_grows_later(scratch
         free.f_bavail = 100  # The twentieth that is left for others.
         assert await new.write(tier) == {}
         assert (len(await old.read(tier)), len(await new.read(tier))) == (10, 40)
-        assert "cannot grow past 200 KiB: No space left" in tier.status()["problem"]
+        assert (
+            "cannot grow past 200 KiB: its file system is nearly full" in tier.status()["problem"]
+        )
         free.f_bavail = 1000
         await until(lambda: not tier.status()["problem"])
         await old.write(tier)

@@ -10,7 +10,7 @@ from kvstore.core.checks import Check, result
 from kvstore.core.errors import ConfigError
 from kvstore.core.text import format_size
 from kvstore.tiers.disk import limits
-from kvstore.tiers.disk.folder import IN_USE, check_contents, is_locked, mount_point, refusal
+from kvstore.tiers.disk.folder import IN_USE, Refusal, check_contents, is_locked, mount_point
 
 _USUAL_BLOCK = 256 << 10
 _IN_MEMORY = ("tmpfs", "ramfs")
@@ -42,15 +42,15 @@ def check_disk(config: CacheConfig, is_serving: bool) -> Iterator[Check]:
 
 def _check_usable(path: Path, existing: Path, is_serving: bool) -> None:
     if not existing.is_dir():
-        raise refusal(path, f"cannot be used as a folder: {str(existing)!r} is not one")
+        raise Refusal(path, f"cannot be used as a folder: {str(existing)!r} is not one")
     if not os.access(existing, os.W_OK | os.X_OK):
-        raise refusal(path, f"cannot be written by user {os.geteuid()}")
+        raise Refusal(path, f"cannot be written by user {os.geteuid()}")
     if existing == path:
         check_contents(path)
         directory = os.open(path, os.O_RDONLY)
         try:
             if not is_serving and is_locked(directory):
-                raise refusal(path, IN_USE)
+                raise Refusal(path, IN_USE)
         finally:
             os.close(directory)
 

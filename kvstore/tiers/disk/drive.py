@@ -20,7 +20,7 @@ from kvstore.core.stats import Stats
 from kvstore.core.text import format_size, printable
 from kvstore.tiers.disk import format
 from kvstore.tiers.disk.budget import Budget
-from kvstore.tiers.disk.folder import LOCK_PATIENCE, Folder, mount_point, write_all
+from kvstore.tiers.disk.folder import LOCK_PATIENCE, Folder, Refusal, mount_point, write_all
 from kvstore.tiers.disk.format import PAGE, Layout
 from kvstore.tiers.disk.lane import Lane
 from kvstore.tiers.disk.recovery import Recovered, recover
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # A power cut loses what was written in about this time.
 _SYNC_SECONDS = 5.0
+# An erasure waits this many times `disk_timeout` for its sync.
+_SYNC_PATIENCE = 15
 # A folder that has gone gets this long to come back, before a new one is made.
 _RECREATE_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
@@ -110,9 +112,14 @@ class Drive:
     def claim(self) -> None:
         """At the start. It blocks, and raises ConfigError. A faulty drive is left for later."""
         job = self._prober.start(self._claim, True)
-        with suppress(OSError):
-            self._prober.jobs[job].result(self._timeout + LOCK_PATIENCE)
         job.add_done_callback(lambda _: job.cancelled() or job.exception())
+        try:
+            self._prober.jobs[job].result(self._timeout + LOCK_PATIENCE)
+        except ConfigError:
+            job.cancel()  # The event loop is about to end, and would report it again.
+            raise
+        except OSError:
+            pass
 
     async def load(self) -> Recovered:
         """Raises OSError or ConfigError. The caller lists the blocks and then calls `open`."""
@@ -204,14 +211,13 @@ class Drive:
             await asyncio.wait(jobs[-1:], timeout=_RETRY_SECONDS)
         return not jobs or (jobs[-1].done() and not jobs[-1].exception())
 
-    async def make_durable(self) -> None:
-        """Raises UnavailableError unless every change would outlast a power cut."""
-        if await self.save_index() and self.is_open:
-            job = self._start_sync()
-            await asyncio.wait([job], timeout=15 * self._timeout)
-            if job.done() and not job.exception():
-                return
-        raise self.unavailable()
+    async def make_durable(self) -> bool:
+        """Whether every change would now outlast a power cut."""
+        if not (await self.save_index() and self.is_open):
+            return False
+        job = self._start_sync()
+        await asyncio.wait([job], timeout=_SYNC_PATIENCE * self._timeout)
+        return job.done() and not job.exception()
 
     async def shrink(self) -> None:
         """If it holds nothing, give the file system its space back, and with it the old bytes."""
@@ -220,7 +226,7 @@ class Drive:
             self._growth_error = ""
             job = self._resizing = self._syncer.start(self.folder.cut_to, 0, 0, 0)
             job.add_done_callback(self._end_shrinking)
-            await asyncio.wait([job], timeout=15 * self._timeout)
+            await asyncio.wait([job], timeout=_SYNC_PATIENCE * self._timeout)
 
     def unavailable(self) -> UnavailableError:
         cause = self.problem or "it was slow or away for a moment, so try again"
@@ -333,4 +339,6 @@ class Drive:
 def _describe(error: BaseException) -> str:
     if isinstance(error, FileNotFoundError):
         return "the folder or its files have gone"
+    if isinstance(error, Refusal):
+        return f"the folder {error.cause}"
     return getattr(error, "strerror", None) or str(error)

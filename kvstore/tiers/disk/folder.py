@@ -17,11 +17,11 @@ from kvstore.tiers.disk.format import PAGE
 
 # A service that is being replaced may need a moment to exit.
 LOCK_PATIENCE = 2.0
+IN_USE = "is in use by another kvstore service: give each service a folder of its own"
 _WRONG_PATH = (
     errno.EACCES,
     errno.EPERM,
     errno.ENOTDIR,
-    errno.EEXIST,
     errno.ELOOP,
     errno.ENAMETOOLONG,
 )
@@ -29,8 +29,14 @@ _WRONG_PATH = (
 _MOST_LEFT_FREE = 1 << 30
 
 
+class Refusal(ConfigError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"disk_path {str(path)!r} {cause}")
+        self.cause = cause
+
+
 class Folder:
-    """Raises ConfigError for a folder that is not ours to use, and OSError for a drive's fault."""
+    """Raises Refusal for a folder that is not ours to use, and OSError for a drive's fault."""
 
     def __init__(self, path: Path, create: bool) -> None:
         self.path = path
@@ -44,8 +50,10 @@ class Folder:
                 check_contents(path)
                 self._descriptors = [self._open(name, 0, stack) for name in format.FILES]
             except OSError as error:
+                if error.errno == errno.EEXIST:
+                    raise Refusal(path, "is a file or a broken link, and not a folder") from None
                 if error.errno in _WRONG_PATH:
-                    raise refusal(path, f"cannot be used as a folder: {error.strerror}") from None
+                    raise Refusal(path, f"cannot be used as a folder: {error.strerror}") from None
                 raise
             self._buffered, self.index, self.descriptions = self._descriptors
             try:
@@ -79,7 +87,7 @@ class Folder:
         spare = min(system.f_blocks * system.f_frsize // 20, _MOST_LEFT_FREE)
         pages = min(pages, (system.f_bavail * system.f_frsize - spare) // PAGE)
         if pages <= 0:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise OSError(errno.ENOSPC, "its file system is nearly full")
         os.posix_fallocate(self._buffered, first * PAGE, pages * PAGE)
         return pages
 
@@ -107,7 +115,7 @@ class Folder:
         deadline = time.monotonic() + LOCK_PATIENCE
         while is_locked(self._directory):
             if time.monotonic() > deadline:
-                raise refusal(self.path, IN_USE)
+                raise Refusal(self.path, IN_USE)
             time.sleep(0.05)
 
     def _open(self, name: str, flags: int, stack: ExitStack) -> int:
@@ -117,13 +125,6 @@ class Folder:
         if stat.S_IMODE(os.fstat(descriptor).st_mode) != 0o600:
             os.fchmod(descriptor, 0o600)
         return descriptor
-
-
-IN_USE = "is in use by another kvstore service: give each service a folder of its own"
-
-
-def refusal(path: Path, cause: str) -> ConfigError:
-    return ConfigError(f"disk_path {str(path)!r} {cause}")
 
 
 def is_locked(directory: int) -> bool:
@@ -145,15 +146,15 @@ def check_contents(path: Path) -> None:
                 format.FILE_OF_ANY_VERSION.fullmatch(item.name),
             )
             if ours and ours[1] != str(format.VERSION):
-                raise refusal(
+                raise Refusal(
                     path, f"holds {item.name!r}, from a later kvstore: upgrade, or empty the folder"
                 )
             if item.name not in format.FILES or not stat.S_ISREG(found.st_mode):
-                raise refusal(
+                raise Refusal(
                     path, f"holds {item.name!r}, which is not kvstore's: name a new or empty folder"
                 )
             if found.st_uid != os.geteuid():
-                raise refusal(
+                raise Refusal(
                     path,
                     f"holds the files of user {found.st_uid}, and the service runs as user"
                     f" {os.geteuid()}: chown them, or name another folder",

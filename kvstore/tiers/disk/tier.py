@@ -78,9 +78,11 @@ class DiskTier:
             "write_budget_is_tight": any(each.budget.is_tight for each in self._drives),
         }
 
-    def count_blocks(self, namespace_id: str | None = None) -> int:
-        blocks = self._contents.blocks
-        return blocks[format.namespace_number(namespace_id)] if namespace_id else blocks.total()
+    def count_blocks(self) -> int:
+        return self._contents.blocks.total()
+
+    def blocks_by_namespace(self) -> dict[str, int]:
+        return {f"{number:016x}": count for number, count in self._contents.blocks.items()}
 
     def holds(self, namespace: Namespace, keys: Sequence[bytes]) -> list[bool]:
         return list(map(bool, self._find(namespace, keys)))
@@ -156,19 +158,25 @@ class DiskTier:
         for drive in self._drives:
             if not await drive.save_index():
                 raise drive.unavailable()
-        return namespace_id in (f"{number:016x}" for number in self._contents.blocks)
+        return namespace_id in self.blocks_by_namespace()
 
     async def erase(self, namespace_id: str | None) -> int:
-        await self._require_every_drive()
+        """A drive that fails does not keep the others from being erased."""
+        await self._wait_for_indexes()
         number = format.namespace_number(namespace_id) if namespace_id else None
         openings = {drive: drive.times_opened for drive in self._drives}
-        erased = sum([await self._contents.remove_from(each, number) for each in self._drives])
+        # Any other drive has had its blocks forgotten, or is having them listed.
+        in_use = [each for each in self._drives if each.is_open]
+        erased = sum([await self._contents.remove_from(each, number) for each in in_use])
+        failures = []
         for drive, times_opened in openings.items():
-            await drive.make_durable()
-            if drive.times_opened != times_opened:  # It has loaded its blocks again.
-                raise drive.unavailable()
-            if namespace_id is None:
+            # One that has been opened again has loaded its blocks again.
+            if not await drive.make_durable() or drive.times_opened != times_opened:
+                failures.append(drive.unavailable())
+            elif namespace_id is None:
                 await drive.shrink()
+        if failures:
+            raise failures[0]
         return erased
 
     async def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
