@@ -121,3 +121,30 @@ def test_a_search_for_room_goes_on_where_the_last_gave_up(cleanup, monkeypatch):
         host.release([block], used=True)
     tries = [host.reserve(namespace_of(1024)) for _ in range(3)]
     assert [bool(block) for block in tries] == [False, False, True]
+
+
+def test_the_last_block_of_a_run_goes_without_another_search(cleanup, monkeypatch):
+    """That search could give up, and hand the policy a block that it still had."""
+    monkeypatch.setattr("kvstore.tiers.host.tier._MAX_SEARCHED", 100)
+    host, small = HostTier(1 << 16, Stats(), "lru"), namespace_of(64)
+    cleanup.callback(host.close)
+    blocks = [host.publish(host.reserve(small), small, b"%d" % n, None) for n in range(1024)]
+    for block in blocks[:80:2] + blocks[80:96]:
+        host.release([block], used=True)
+    assert host.reserve(namespace_of(1024))
+    assert eviction_order(host.index) == [block.key for block in blocks[64:80:2]]
+
+
+def test_room_that_a_yielding_hint_leaves_is_taken(cleanup):
+    host, small = HostTier(20 * 64, Stats(), "lru"), namespace_of(64)
+    cleanup.callback(host.close)
+    blocks = [host.publish(host.reserve(small), small, b"%d" % n, None) for n in range(20)]
+    for block in blocks[:8:2] + blocks[8:9]:
+        host.release([block], used=True)
+    # The hints' pins are all that keep two cleared blocks, and the end of the run.
+    hints = [blocks[12:14], blocks[9:10]]
+    for block in hints[0]:
+        host.index.remove(block)
+    host.count_yielding_pins = lambda: {block: 1 for hint in hints for block in hint}
+    host.yield_pins = lambda: bool(hints) and not host.release(hints.pop(0))
+    assert host.reserve(namespace_of(128))

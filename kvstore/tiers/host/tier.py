@@ -94,8 +94,10 @@ class HostTier:
         size, freed = namespace.slot_bytes, 0
         run: list[Block] = []
         while (offset := self._extents.take(size)) is None:
-            victim = self._next_of_run(run) if freed >= _PATIENCE * size else None
-            victim = victim or self.index.choose_victim()
+            if run and freed >= _PATIENCE * size:
+                self._evict_neighbour(run.pop())
+                continue
+            victim = self.index.choose_victim()
             if victim is None and self.yield_pins():
                 continue
             victim = victim or self.index.choose_victim(ancestors=not spare_ancestors)
@@ -105,9 +107,8 @@ class HostTier:
             if victim.size < size and not run and not (run := self._find_run(victim, size)):
                 self.index.reprieve(victim)
                 return None
-            self.index.remove(victim)
+            self._evict(victim)
             freed += victim.size
-            self._stats.host["evicted_blocks"] += 1
         block = self.index.create(offset, size)
         self._places.set(offset, size, block)
         return block
@@ -175,14 +176,15 @@ class HostTier:
                     return run
         return []
 
-    def _next_of_run(self, run: list[Block]) -> Block | None:
-        while run:
-            block = run.pop()
-            while block.pins and self.yield_pins():
-                pass
-            if block.table is not None and not block.pins:
-                return block
-        return None
+    def _evict_neighbour(self, block: Block) -> None:
+        while block.pins and self.yield_pins():
+            pass
+        if block.table is not None and not block.pins:
+            self._evict(block)
+
+    def _evict(self, block: Block) -> None:
+        self.index.remove(block)
+        self._stats.host["evicted_blocks"] += 1
 
     def _free(self, block: Block) -> None:
         for tell in self.watchers:
