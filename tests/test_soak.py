@@ -13,9 +13,10 @@ import pytest
 
 import kvstore
 from soak.content import SMALL, make_blocks, tokens, wrong_blocks
+from soak.disk.gauge import Gauge
 from soak.journal import Journal
 from soak.ledger import Ledger
-from soak.plan import HANG_SECONDS, Plan
+from soak.plan import DISK_BYTES, HANG_SECONDS, Plan
 from soak.report import summarize
 from support.servers import ROOT
 
@@ -25,16 +26,30 @@ _RUNS = {
     "fleets": "--topologies sentinel cluster",
     "unchecked": "--topologies single --only corrupt_values --faults 50 --no-checksum",
 }
+_DISK_RUNS = {
+    "disk": "--topologies disk",
+    "unchecked": "--topologies disk --only damage_while_running --faults 50 --no-checksum",
+}
 _TIME_BOUNDS = {"time past a deadline", "time until hits resume"}
 
 
 @pytest.fixture(scope="module")
 def runs():
+    yield from _start(_RUNS)
+
+
+@pytest.fixture(scope="module")
+def disk_runs():
+    """After the others, since all at once would starve a small machine."""
+    yield from _start(_DISK_RUNS)
+
+
+def _start(runs):
     """Started together, since they mostly wait."""
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     with ExitStack() as stack:
         started = {}
-        for name, flags in _RUNS.items():
+        for name, flags in runs.items():
             started[name] = process = subprocess.Popen(
                 [sys.executable, "-m", "soak", "--short", "--json", *flags.split()],
                 stdout=subprocess.PIPE,
@@ -79,9 +94,45 @@ def test_beside_bad_neighbours_an_engine_keeps_its_hits_saves_and_deadlines(runs
 
 @pytest.mark.timeout(600)
 def test_with_the_checksum_off_the_suite_finds_wrong_bytes(runs):
-    report = json.load(runs["unchecked"].stdout)
+    _expect_wrong_bytes(runs["unchecked"])
+
+
+@pytest.mark.timeout(600)
+def test_under_disk_faults_no_byte_is_wrong_hits_resume_and_nothing_leaks(disk_runs):
+    report = json.load(disk_runs["disk"].stdout)
+    assert not set(report["missed"]) - _TIME_BOUNDS, json.dumps(report, indent=2)
+    assert report["faults"] == 7
+    assert min(report["reads_by_tier"][tier] for tier in ("disk", "disk_large")) > 0
+    assert report["most_on_disk"] > 0.9 * DISK_BYTES
+    # The other faults wait until they have bitten.
+    for effect in ("older sectors put back", "damaged records found on disk"):
+        assert report["effects"][effect] > 0, report["effects"]
+    assert report["worst_overrun"] < 5 + report["worst_stall"], report["worst_calls"]
+    assert report["worst_resume"] < 30, report["worst_resumes"]
+
+
+@pytest.mark.timeout(600)
+def test_with_the_disks_checksum_off_the_suite_finds_wrong_bytes(disk_runs):
+    _expect_wrong_bytes(disk_runs["unchecked"])
+
+
+def _expect_wrong_bytes(run):
+    report = json.load(run.stdout)
     assert "wrong blocks" in report["missed"], json.dumps(report, indent=2)
-    assert runs["unchecked"].wait() == 1
+    assert run.wait() == 1
+
+
+def test_folders_that_together_exceed_the_disks_size_fail_the_run(tmp_path):
+    def missed():
+        Gauge(journal, [tmp_path]).measure()
+        return summarize(Plan(reads=0, faults=0), journal, seconds=1)["missed"]
+
+    journal = Journal()
+    for name, expected in (("folder-0", []), ("away-1", ["size of a disk"])):
+        (tmp_path / name).mkdir()
+        with open(tmp_path / name / "blocks", "wb") as file:
+            file.truncate(DISK_BYTES // 2 + 1)
+        assert missed() == expected
 
 
 def test_a_block_of_another_key_or_of_two_writers_or_with_a_bit_flipped_is_wrong():

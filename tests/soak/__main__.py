@@ -20,7 +20,7 @@ def read_plan():
     )
     add = parser.add_argument
     add("--seed", type=int, help="decides the faults, their order and the requests")
-    add("--reads", type=int, help="the least blocks to read from host memory and Redis")
+    add("--reads", type=int, help="the least blocks to read from host memory and below")
     add("--faults", type=int, help="the least faults, shared among the topologies")
     add("--seconds", type=float, help="when to stop, even if short of those counts")
     add("--topologies", nargs="+", choices=TOPOLOGIES)

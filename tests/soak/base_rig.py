@@ -11,12 +11,20 @@ from support.servers import wait_until
 class BaseRig:
     """A rig has a `journal`, `services`, `loads`, and the `stores` among those loads."""
 
+    is_running = False
+
     def run(self):
+        self.is_running = True
         for load in self.loads:
             load.ask("run")
 
+    def rest(self):
+        self.is_running = False
+        for load in self.loads:
+            load.ask("rest")
+
     def take_baseline(self):
-        self._rest()
+        self._settle()
         self._baseline = self._measure()
 
     def compare_with_baseline(self):
@@ -26,14 +34,13 @@ class BaseRig:
                 for name, held in self._measure().items()
             }
 
-        self._rest()
+        self._settle()
         with suppress(AssertionError):  # The report says what is left.
             wait_until(lambda: not usage.leaks(growth()), PATIENCE / 2)
         self.journal.growth |= growth()
 
-    def _rest(self):
-        for load in self.loads:
-            load.ask("rest")
+    def _settle(self):
+        self.rest()
         self._wait_for_stores()
         with suppress(AssertionError):
             wait_until(lambda: not self._pins(), PATIENCE / 2)

@@ -38,6 +38,9 @@ class _Engine:
     def attached(self):
         return self._store.attached
 
+    def namespace(self):
+        return self._store.namespace
+
     def offer(self, number, timeout):
         """Save a new prompt, and return the Redis key of its first block's first part."""
         keys = self._store.keys(self._model.probe_prompt(number))
@@ -47,9 +50,14 @@ class _Engine:
 
     def take(self, number, timeout):
         """Whether all of a prompt that another engine offered comes from Redis."""
+        return self._take(number, timeout).from_redis == self._model.probe_blocks
+
+    def take_from_disk(self, number, timeout):
+        return self._take(number, timeout).from_disk == self._model.probe_blocks
+
+    def _take(self, number, timeout):
         keys = self._store.keys(self._model.probe_prompt(number))
-        state = self._serve(self._model.threads, keys, timeout, save=False)
-        return state.from_remote == len(keys)
+        return self._serve(self._model.threads, keys, timeout, save=False)
 
     def _request(self, lane, rng):
         keys, timeout = self._store.keys(self._model.pick_prompt(rng)), rng.choice(TIMEOUTS)
@@ -85,9 +93,10 @@ class _Engine:
         if block_ids:
             blocks = np.concatenate([pages[block_ids] for pages in self._pages], axis=1)
             self._ledger.check(self._model, self._content_keys(keys[: len(block_ids)]), blocks)
-        self._ledger.count(device=state.from_device, host=state.from_host, remote=state.from_remote)
+        self._ledger.count(device=state.from_device, host=state.from_host)
+        self._ledger.count(disk=state.from_disk, remote=state.from_redis)
         if self._model.block_bytes > 4 << 20:
-            self._ledger.count(remote_split=state.from_remote)
+            self._ledger.count(disk_large=state.from_disk, remote_split=state.from_redis)
 
     def _compute(self, keys, block_ids):
         blocks = make_blocks(self._model, self._content_keys(keys), self._writer)

@@ -40,11 +40,13 @@ class Journal:
         # By process: what it holds at the end, less what it held before the first fault.
         self.growth = {}
         self.pins = Counter()
+        # The most bytes that one service's folders were seen to take.
+        self.most_on_disk = 0
 
     @property
     def reads(self):
         """A hit in the device pool moves no bytes, so it does not count."""
-        return self.counts["host"] + self.counts["remote"]
+        return self.counts["host"] + self.counts["disk"] + self.counts["remote"]
 
     @property
     def is_hopeless(self):

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
-# Three shapes of Redis that break, and a healthy one whose service has bad neighbours.
-NEIGHBOURS = "neighbours"
-TOPOLOGIES = (NEIGHBOURS, "single", "sentinel", "cluster")
+# Three shapes of Redis that break, a healthy one whose service has bad neighbours, and disks.
+NEIGHBOURS, DISK = "neighbours", "disk"
+TOPOLOGIES = (NEIGHBOURS, "single", "sentinel", "cluster", DISK)
+# Each service's `disk_size`. The prompts in use take about twice as much.
+DISK_BYTES = 64 << 20
+FOLDERS = (0, 1)
 
 LATE_SECONDS = 0.1
 RESUME_SECONDS = 5.0
@@ -23,10 +26,10 @@ ROUTER_GRACE = 0.5
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     seed: int = 1
-    reads: int = 1_000_000
-    faults: int = 268
+    reads: int = 1_340_000
+    faults: int = 335
     # No fault starts later than this, and a run that is then short of its counts has failed.
-    seconds: float = 1200.0
+    seconds: float = 1500.0
     topologies: tuple[str, ...] = TOPOLOGIES
     # Names of faults to choose from. If empty, all.
     only: tuple[str, ...] = ()

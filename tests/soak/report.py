@@ -2,8 +2,10 @@
 
 from collections import Counter
 
-from soak.plan import LATE_SECONDS, MEMORY_SLACK, RESUME_SECONDS, ROUTER_GRACE
+from soak.plan import DISK_BYTES, LATE_SECONDS, MEMORY_SLACK, RESUME_SECONDS, ROUTER_GRACE
 from soak.usage import leaks
+
+_READS = ("remote", "remote_split", "disk", "disk_large", "host", "device", "grpc")
 
 
 def summarize(plan, journal, seconds):
@@ -17,9 +19,7 @@ def summarize(plan, journal, seconds):
         "seed": plan.seed,
         "seconds": round(seconds, 1),
         "reads": journal.reads,
-        "reads_by_tier": {
-            tier: counts[tier] for tier in ("remote", "remote_split", "host", "device", "grpc")
-        },
+        "reads_by_tier": {tier: counts[tier] for tier in _READS},
         "faults": len(journal.faults),
         "faults_by_kind": dict(sorted(Counter(name for name, _ in journal.faults).items())),
         "effects": dict(journal.effects),
@@ -47,6 +47,7 @@ def summarize(plan, journal, seconds):
         "median_resume": round(resumes[len(resumes) // 2][1], 2) if resumes else 0,
         "worst_resume": round(resumes[0][1], 2) if resumes else 0,
         "worst_resumes": [(fault, round(took, 2)) for fault, took in resumes[:3]],
+        "most_on_disk": journal.most_on_disk,
         "pins": dict(journal.pins),
         "growth": {
             kind: max((each[kind] for each in growth.values()), default=0)
@@ -112,6 +113,7 @@ def _rows(plan, report):
         at_most("errors", len(report["errors"])),
         at_most("time past a deadline", report["worst_overrun"], LATE_SECONDS, " ms", 1000),
         at_most("time until hits resume", report["worst_resume"], RESUME_SECONDS, " s"),
+        at_most("size of a disk", report["most_on_disk"], DISK_BYTES, " MiB", 2**-20),
         at_most("pins left", sum(report["pins"].values())),
         at_most("threads gained", growth["threads"]),
         at_most("file descriptors gained", growth["descriptors"]),

@@ -14,7 +14,7 @@ from soak.worker import Worker
 from support.fleets import answers
 from support.servers import wait_until
 
-_SERVICE = {
+SERVICE = {
     "host_memory": "32MiB",
     "max_write_queue": "14MiB",
     "hint_ttl": 0.5,
@@ -34,26 +34,14 @@ class Rig(BaseRig):
         def worker(name, role, *arguments):
             return stack.enter_context(Worker(journal, f"{topology}/{name}", role, *arguments))
 
-        def service(name, url, **settings):
-            settings |= _SERVICE | {"redis_url": url, "redis_timeout": plan.redis_timeout}
-            started = WatchedService(journal, f"{topology}/{name}", plan, directory, **settings)
-            return stack.enter_context(started)
-
         def engine(name, role, model, service, *more):
             # On a busy machine, the first try to attach can time out.
             settings = {"service": service.address, "require_service": False}
             return worker(name, f"soak.{role}", name, model, settings, plan, *more)
 
         tls = Certificates(directory)
-        self.tier = TIERS[topology](stack, directory, tls)
-        urls, self.relays, self._relay_ports = [self.tier.url] * 2, [], []
-        if topology == "single":
-            ports = self.tier.tls_port, self.tier.servers[0].port
-            self.relays = [worker(f"relay-{port}", "soak.relay:Relay", port) for port in ports]
-            self._relay_ports = secure, plain = [relay.ask("port") for relay in self.relays]
-            urls = tls.redis_url(secure), f"redis://127.0.0.1:{plain}"
-        lasting = service("service-0", urls[0], also=["127.0.0.1:0"], **tls.service_settings)
-        mortal = service("service-1", urls[1])
+        self.relays, self._relay_ports = [], []
+        lasting, mortal = self._start_services(stack, topology, directory, tls, worker)
         self.services, self.mortal_service = [lasting, mortal], mortal
         self.engines = [
             engine("small-tensors", "engine:TensorEngine", SMALL, lasting),
@@ -104,9 +92,28 @@ class Rig(BaseRig):
                 if waited > RESUME_SECONDS:
                     # The target is missed. What is left to learn is whether they resume at all.
                     timeout = 10
-                    for load in self.loads:
-                        load.ask("rest")
+                    self.rest()
                 time.sleep(0.03)
+
+    def _start_services(self, stack, topology, directory, tls, worker):
+        """And the tier below them. Returns the one that is never killed, and the other."""
+        journal, plan = self.journal, self._plan
+
+        def service(name, url, **settings):
+            settings |= SERVICE | {"redis_url": url, "redis_timeout": plan.redis_timeout}
+            started = WatchedService(journal, f"{topology}/{name}", plan, directory, **settings)
+            return stack.enter_context(started)
+
+        self.tier = TIERS[topology](stack, directory, tls)
+        urls = [self.tier.url] * 2
+        if topology == "single":
+            ports = self.tier.tls_port, self.tier.servers[0].port
+            self.relays = [worker(f"relay-{port}", "soak.relay:Relay", port) for port in ports]
+            self._relay_ports = secure, plain = [relay.ask("port") for relay in self.relays]
+            urls = tls.redis_url(secure), f"redis://127.0.0.1:{plain}"
+        lasting = service("service-0", urls[0], also=["127.0.0.1:0"], **tls.service_settings)
+        mortal = service("service-1", urls[1])
+        return lasting, mortal
 
     def _probe(self, reader, without, timeout):
         number = next(self._probes)

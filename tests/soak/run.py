@@ -7,9 +7,10 @@ import traceback
 from contextlib import ExitStack
 from pathlib import Path
 
+from soak.disk.rig import DiskRig
 from soak.journal import Journal
 from soak.neighbourhood import Neighbourhood
-from soak.plan import NEIGHBOURS
+from soak.plan import DISK, NEIGHBOURS
 from soak.rig import Rig
 from soak.schedule import deal
 from soak.worker import Worker
@@ -19,7 +20,7 @@ def run(plan, say):
     journal, deadline = Journal(), time.monotonic() + plan.seconds
     with Worker(journal, "sleeper", "soak.sleeper:Sleeper"):
         for topology in plan.topologies:
-            kind = Neighbourhood if topology == NEIGHBOURS else Rig
+            kind = {NEIGHBOURS: Neighbourhood, DISK: DiskRig}.get(topology, Rig)
             try:
                 with ExitStack() as stack:
                     # Short enough for Unix sockets.

@@ -2,7 +2,8 @@
 
 from soak import faults as f
 from soak import neighbour_faults as n
-from soak.plan import NEIGHBOURS
+from soak.disk import faults as d
+from soak.plan import DISK, NEIGHBOURS
 
 _ANYWHERE = [
     f.freeze_redis,
@@ -29,11 +30,33 @@ _NEIGHBOURS = [
     n.interrupt_calls,
     n.fork_busy_store,
 ]
+_DISK = [
+    d.damage_while_running,
+    d.kill_in_torn_write,
+    d.cut_power,
+    d.move_folder,
+    d.fill_disk,
+    d.fail_writes,
+    d.hang_reads,
+]
+# Left out of the short form, for its time.
+_MORE_DISK = [
+    d.kill_in_mid_write,
+    d.kill_in_torn_write,
+    d.replace_folder,
+    d.delete_folder,
+    d.fill_disk_before_growth,
+    d.damage_while_stopped,
+    d.fail_reads,
+    d.slow_disk,
+    d.hang_writes,
+]
 _DECKS = {
     NEIGHBOURS: _NEIGHBOURS,
     "single": [*_ANYWHERE, f.kill_redis, f.kill_redis, f.slow_link],
     "sentinel": [*_ANYWHERE, *_FAILOVERS],
     "cluster": [*_ANYWHERE, *_FAILOVERS, f.reshard, f.reshard],
+    DISK: [*_DISK, *_MORE_DISK, f.kill_redis, f.kill_engine, f.pause_service],
 }
 # Waiting for a fleet to be whole again takes seconds, so each fails over once, and last.
 _SHORT = {
@@ -41,6 +64,7 @@ _SHORT = {
     "single": [*_ANYWHERE, f.kill_redis, f.slow_link],
     "sentinel": [f.hand_over],
     "cluster": [f.reshard, f.kill_primary],
+    DISK: _DISK,
 }
 NAMES = sorted({fault.__name__ for faults in _DECKS.values() for fault in faults})
 

@@ -1,6 +1,7 @@
 """A node service whose crashes go into the journal."""
 
 import sys
+import time
 from contextlib import suppress
 
 import kvstore
@@ -15,10 +16,15 @@ class WatchedService(Service):
 
     def start(self):
         if self.command[: len(KVSTORE)] == KVSTORE:
-            unchecked = [sys.executable, "-m", "soak.unchecked_service"]
+            program = self._program("kvstore" if self._plan.checksum else "soak.unchecked_service")
             nice = ["nice", f"-n{self._plan.service_nice}"] if self._plan.service_nice else []
-            self.command[: len(KVSTORE)] = [*nice, *(KVSTORE if self._plan.checksum else unchecked)]
-        super().start()
+            self.command[: len(KVSTORE)] = [*nice, *program]
+        try:
+            super().start()
+        except BaseException:
+            # At its first start, no `with` block has it yet.
+            self.process.kill()
+            raise
 
     def status(self):
         """Waits for a service that is busy, or only just back."""
@@ -35,8 +41,12 @@ class WatchedService(Service):
     def kill(self):
         if self.process.poll() is not None or "Traceback" in self.log:
             self._journal.record(self.name, "error", self.log[-4000:])
+        self.killed_at = time.monotonic()
         super().kill()
 
     def __exit__(self, *_):
         self.admin.close()
         self.kill()
+
+    def _program(self, module):
+        return [sys.executable, "-m", module]

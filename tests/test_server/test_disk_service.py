@@ -13,7 +13,7 @@ from kvstore.tiers.disk.format import ENTRY_BYTES
 from kvstore.tools.local_redis import free_port
 from support.blocks import BLOCK_BYTES, fetch, save, tokens, wipe
 from support.disks import damage_blocks, wait_for_disk
-from support.servers import run_cli, wait_until
+from support.servers import ROOT, run_cli, wait_until
 
 
 @pytest.fixture
@@ -123,6 +123,8 @@ def test_operators_see_it_check_it_and_clear_it(start_service, open_store, disk)
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
         metrics = reply.read().decode().splitlines()
     assert {'kvstore_hit_blocks_total{tier="disk"} 4.0', "kvstore_disk_up 1.0"} <= set(metrics)
+    documented = re.findall(r"`(kvstore_disk_\w+)`", (ROOT / "docs/operations.md").read_text())
+    assert {each.split()[2] for each in metrics if "TYPE kvstore_disk_" in each} == set(documented)
     save(store, store.keys(tokens(3, prompt=1)))
     on_disk = wait_until(lambda: service.status()["disk"]["blocks"])
     assert service.json("clear", "--all", "--yes")["disk_blocks"] >= on_disk >= 3

@@ -49,9 +49,8 @@ def test_metrics_count_by_tier_and_logs_hold_no_secrets(open_store, start_servic
     documented = set(
         re.findall(r"`(kvstore_\w+?)(?:_total)?`", (ROOT / "docs/operations.md").read_text())
     )
-    assert {
-        family.name for family in families if not family.name.endswith("_created")
-    } == documented
+    names = {family.name for family in families if not family.name.endswith("_created")}
+    assert names == {name for name in documented if not name.startswith("kvstore_disk_")}
     assert "users" not in text
 
     records = [json.loads(line) for line in service.log.splitlines()]

@@ -1,0 +1,1 @@
+"""The topology whose services have disks, and the ways in which those break."""
