@@ -57,7 +57,7 @@ class DiskSettings(BaseModel):
         2.0, "A drive is not used while one read or write of it has taken longer than this."
     )
     disk_threads: Annotated[Count, Field(le=64)] = for_service(
-        4, "Threads that read from each drive at once. As many again write."
+        8, "Threads that read from each drive at once. As many again write."
     )
 
     @model_validator(mode="after")

@@ -5,13 +5,15 @@ import fcntl
 import mmap
 import os
 import sys
+from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from kvstore.core.errors import ConfigError
 from kvstore.core.text import format_size
 
-# Python's mmap module has neither.
-_MAP_FIXED, _PROT_NONE = 0x10, 0
+# Python's mmap module has none of these.
+_MAP_FIXED, _PROT_NONE, _MADV_COLLAPSE = 0x10, 0, 25
+_HUGE_PAGE = 2 << 20
 
 _libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
 _libc_mmap.restype = ctypes.c_void_p
@@ -26,6 +28,9 @@ def create_arena(size: int) -> int:
         raise ConfigError("kvstore's service runs only on Linux")
     descriptor = os.memfd_create("kvstore-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
+        os.ftruncate(descriptor, size)
+        with suppress(OSError):  # The kernel is older than 6.1, or has no more of them.
+            _allocate_huge_pages(descriptor, size - size % _HUGE_PAGE)
         # Allocated now, so that a shortage is an error here and not a SIGBUS later.
         os.posix_fallocate(descriptor, 0, size)
     except OSError as error:
@@ -49,6 +54,19 @@ def map_arena(descriptor: int, size: int, populate: bool = True) -> mmap.mmap:
     _map_over(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
     memory.madvise(mmap.MADV_DONTDUMP)
     return memory
+
+
+def _allocate_huge_pages(descriptor: int, size: int) -> None:
+    """A drive moves a huge page as one piece, and an engine maps it at once.
+
+    Most systems give shared memory none unless asked. Each grows from one small page.
+    """
+    if not size:
+        return
+    with map_arena(descriptor, size, populate=False) as memory:
+        for offset in range(0, size, _HUGE_PAGE):
+            os.posix_fallocate(descriptor, offset, 1)
+            memory.madvise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
 
 
 def _map_over(address: int, size: int, protection: int, flags: int, descriptor: int) -> None:

@@ -1,5 +1,6 @@
 """A process that holds one object, whose methods the run calls."""
 
+import ctypes
 import gc
 import logging
 import multiprocessing
@@ -14,6 +15,7 @@ from contextlib import suppress
 from soak.ledger import Ledger
 from soak.plan import PATIENCE
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Importing torch takes seconds, so engines are forked from a process that has done so.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["soak.engine", "soak.router"])
@@ -98,6 +100,9 @@ def _serve(pipe, role, arguments):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # As serving engines do: a full collection over torch's objects stops every thread.
     gc.freeze()
+    # Or malloc would keep the room of the largest arrays it has freed, which looks like a leak.
+    for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(setting, 4 << 20)
     ledger = Ledger(pipe)
     threading.Thread(target=ledger.keep_flushing, daemon=True).start()
     logging.getLogger().addHandler(_ErrorsToLedger(ledger))

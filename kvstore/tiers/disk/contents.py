@@ -179,13 +179,13 @@ class Contents:
     def _make_room(self, drives: Sequence[Drive], pages: int) -> Drive | None:
         freed = 0
         for _ in range(pages + _MOST_EVICTIONS if drives else 0):
-            roomy = [each for each in drives if each.space.has_room(pages)]
-            if whole := [each for each in roomy if each.space.holes.largest >= pages]:
-                self._turn += 1
-                return whole[self._turn % len(whole)]
-            has_slack = any(each.space.holes.free >= _SLACK * each.space.pages for each in roomy)
-            if roomy and (has_slack or freed >= _PATIENCE * pages):
-                break
+            if roomy := [each for each in drives if each.space.has_room(pages)]:
+                if whole := [each for each in roomy if each.space.holes.largest >= pages]:
+                    self._turn += 1
+                    return whole[self._turn % len(whole)]
+                has_slack = (each.space.holes.free >= _SLACK * each.space.pages for each in roomy)
+                if freed >= _PATIENCE * pages or any(has_slack):
+                    break
             if not (victim := self.index.choose_victim()):
                 break
             drive, entry = self.locate(victim)

@@ -148,7 +148,8 @@ class Drive:
         await self.save_index()
         if self._growth_error:
             await self.grow(self.space.holes.free + 1)
-        is_due = time.monotonic() - self._synced_at > _SYNC_SECONDS
+        pause = _RETRY_SECONDS if self._syncer in self._write_errors else _SYNC_SECONDS
+        is_due = time.monotonic() - self._synced_at > pause
         if is_due and not (self._is_synced or self._syncer.jobs):
             self._start_sync()
         self._log_changes()

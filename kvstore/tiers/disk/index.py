@@ -26,9 +26,13 @@ class _TagTable:
     def add(self, tag: int, value: bytes = b"") -> None:
         self._buckets[tag % len(self._buckets)] += tag.to_bytes(_TAG_BYTES) + value
 
-    def get(self, tag: int) -> bytearray | None:
+    def has(self, tag: int) -> bool:
+        return self._find(tag)[1] >= 0
+
+    def get(self, tag: int) -> int:
+        """0 if it is not there."""
         bucket, at = self._find(tag)
-        return bucket[at + _TAG_BYTES : at + self._width] if at >= 0 else None
+        return int.from_bytes(bucket[at + _TAG_BYTES : at + self._width]) if at >= 0 else 0
 
     def remove(self, tag: int) -> None:
         """Once, if it was added several times."""
@@ -58,6 +62,8 @@ class Index:
         self.tag, self.parent, self.used_at = (array("Q", [0]) * num_drives for _ in range(3))
         self._listed = bytearray(num_drives)
         self._clock = 0
+        # A tag's block, or 0.
+        self.find = self._refs.get
 
     def ref(self, drive: int, entry: int) -> Ref:
         return (entry + 1) * self._num_drives + drive
@@ -66,15 +72,11 @@ class Index:
         """Its drive and its entry."""
         return ref % self._num_drives, ref // self._num_drives - 1
 
-    def find(self, tag: int) -> Ref:
-        """0 if there is no such block."""
-        return int.from_bytes(self._refs.get(tag) or b"")
-
     def is_listed(self, ref: Ref) -> bool:
         return ref < len(self._listed) and bool(self._listed[ref])
 
     def has_children(self, ref: Ref) -> bool:
-        return self._parents.get(self.tag[ref]) is not None
+        return self._parents.has(self.tag[ref])
 
     def refs_on(self, drive: int) -> Iterator[Ref]:
         """The index may change between two of them."""

@@ -16,8 +16,9 @@ from kvstore.tiers.disk.transfer import Runs, read_blocks
 
 T = TypeVar("T")
 
-# What one thread takes on at a time. Less would spend more on handing over than on the drive.
-JOB_BYTES, JOB_BLOCKS = 2 << 20, 256
+# What one thread takes on at a time. Less would spend more on handing over than on the drive,
+# and more would keep a slow drive's first blocks waiting for its last.
+_JOB_BYTES, JOB_BLOCKS = 4 << 20, 256
 
 
 @dataclass(slots=True)
@@ -44,8 +45,10 @@ class Stored:
         return contents.index.is_listed(self.ref) and self == self.at(contents, self.ref)
 
 
-def in_jobs(items: Sequence[T], block_bytes: int) -> Iterator[Sequence[T]]:
-    step = min(max(JOB_BYTES // block_bytes, 1), JOB_BLOCKS)
+def in_jobs(
+    items: Sequence[T], block_bytes: int, job_bytes: int = _JOB_BYTES
+) -> Iterator[Sequence[T]]:
+    step = min(max(job_bytes // block_bytes, 1), JOB_BLOCKS)
     return (items[start : start + step] for start in range(0, len(items), step))
 
 

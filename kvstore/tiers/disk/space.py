@@ -38,9 +38,10 @@ class Space:
         self.pages += count
 
     def has_room(self, pages: int) -> bool:
+        if self.holes.free < pages:
+            return False
         most_runs = 1 if self.holes.largest >= pages else min(pages, len(self.holes))
-        spare_entries = len(self.free_entries) + self.layout.entries - len(self.page)
-        return self.holes.free >= pages and spare_entries >= most_runs
+        return len(self.free_entries) + self.layout.entries - len(self.page) >= most_runs
 
     def take(self, namespace: int, nbytes: int) -> int:
         """There must be room."""
@@ -70,6 +71,8 @@ class Space:
             block = self.following[block] - 1
 
     def runs(self, block: int) -> list[tuple[int, int]]:
+        if not self.following[block]:
+            return [(self.page[block] * PAGE, self.length[block])]
         return [(self.page[each] * PAGE, self.length[each]) for each in self.entries_of(block)]
 
     def size_of(self, block: int) -> int:

@@ -33,7 +33,7 @@ _KEYS_A_TURN = 1024
 class DiskTier:
     """Making it claims the folders, or raises ConfigError. Their indexes load in the background."""
 
-    name, level, width = "the disk", "disk", 2
+    name, level, width = "the disk", "disk", 3
 
     def __init__(self, config: CacheConfig, stats: Stats) -> None:
         self._stats = stats

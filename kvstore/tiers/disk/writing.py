@@ -17,6 +17,8 @@ from kvstore.tiers.disk.transfer import write_blocks
 
 # Blocks that are being written cannot be evicted, so they may take only this share of the disk.
 _SHARE_IN_FLIGHT = 0.5
+# More than a read's, since nobody waits for a write's first block.
+_JOB_BYTES = 8 << 20
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Writer:
                 positions = range(start, min(start + JOB_BLOCKS, len(blocks.keys)))
                 await self._prepare(len(positions) * pages)
                 for drive, placed in self._place(namespace, blocks, positions, unwritten).items():
-                    for share in in_jobs(placed, namespace.block_bytes):
+                    for share in in_jobs(placed, namespace.block_bytes, _JOB_BYTES):
                         jobs[drive].append(self._start(drive, namespace, blocks, share, progress))
         for drive, its_jobs in jobs.items():
             await drive.writers.finish(its_jobs)
