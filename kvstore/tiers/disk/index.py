@@ -1,11 +1,12 @@
 """Which blocks the drives hold, and which goes next: the least recently used, tails first.
 
-It has no object for a block. A block is a `Ref`, a position in a few arrays.
+It has no object for a block. A block is a `Ref`, a position in a few columns.
 """
 
 import time
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
+
+from kvstore.tiers.disk.column import column
 
 # A block's drive and its first entry there, in one number. It is never 0.
 Ref = int
@@ -58,8 +59,11 @@ class Index:
         # A tag is here once for each child, whether or not its own block is listed.
         self._parents = _TagTable(most_blocks, 0)
         # The first positions are the rings' seams, which stand between newest and oldest.
-        self._older, self._newer = array("i", range(num_drives)), array("i", range(num_drives))
-        self.tag, self.parent, self.used_at = (array("Q", [0]) * num_drives for _ in range(3))
+        positions = num_drives + most_blocks
+        self._older, self._newer = column(positions, "i"), column(positions, "i")
+        for seam in range(num_drives):
+            self._link(seam, seam, seam)
+        self.tag, self.parent, self.used_at = (column(positions) for _ in range(3))
         self._listed = bytearray(num_drives)
         self._clock = 0
         # A tag's block, or 0.
@@ -103,12 +107,8 @@ class Index:
     def add(self, ref: Ref, tag: int, parent: int) -> None:
         """After `add_child`. Unless it has children, the caller must give it a time."""
         if (missing := ref + 1 - len(self._listed)) > 0:
-            missing += 1024
-            self._listed += bytes(missing)
-            for column in (self.tag, self.parent, self.used_at):
-                column.frombytes(bytes(missing * column.itemsize))
-            for links in (self._older, self._newer):
-                links.extend(array("i", [_UNLINKED]) * missing)
+            self._listed += bytes(missing + 1024)
+        self._older[ref] = _UNLINKED
         self._refs.add(tag, ref.to_bytes(_REF_BYTES))
         self.tag[ref], self.parent[ref], self.used_at[ref], self._listed[ref] = tag, parent, 0, True
 

@@ -14,6 +14,7 @@ import xxhash
 
 from kvstore.core.namespace import Namespace
 from kvstore.tiers.disk import format
+from kvstore.tiers.disk.column import column
 from kvstore.tiers.disk.folder import Folder
 from kvstore.tiers.disk.format import ENTRY_BYTES, FREE_ENTRY, PAGE, WORDS, Layout
 from kvstore.tiers.disk.space import Space
@@ -26,7 +27,7 @@ _SPACE_WORDS = [
     format.CHECKSUM_WORD,
     format.CHECKSUM_WORD + 1,
 ]
-_column = partial(array, "Q")
+_entry_numbers = partial(array, "I")
 
 
 @dataclass
@@ -34,15 +35,15 @@ class Recovered:
     space: Space
     written_by_hour: dict[int, int]
     namespaces: list[Namespace]
+    # These have a value for every entry.
+    tag: memoryview
+    parent: memoryview
+    used_at: memoryview
     damaged: int = 0
     # The blocks' first entries.
-    blocks: "array[int]" = field(default_factory=_column)
+    blocks: "array[int]" = field(default_factory=_entry_numbers)
     # Those of them that have a time of use.
-    newest_first: "array[int]" = field(default_factory=_column)
-    # These have a value for every entry.
-    tag: "array[int]" = field(default_factory=_column)
-    parent: "array[int]" = field(default_factory=_column)
-    used_at: "array[int]" = field(default_factory=_column)
+    newest_first: "array[int]" = field(default_factory=_entry_numbers)
 
 
 def recover(folder: Folder, layout: Layout, note_progress: Callable[[], None]) -> Recovered:
@@ -53,6 +54,9 @@ def recover(folder: Folder, layout: Layout, note_progress: Callable[[], None]) -
         Space(layout),
         format.unpack_header(os.pread(folder.index, format.HEADER_BYTES, 0)),
         format.unpack_descriptions(os.pread(folder.descriptions, layout.description_bytes, 0)),
+        tag=column(layout.entries),
+        parent=column(layout.entries),
+        used_at=column(layout.entries),
     )
     space = found.space
     space.pages = min(pages_before, layout.pages)
@@ -78,11 +82,11 @@ def _in_order(
 ) -> Iterator[int]:
     """As `sorted`, without its memory for a million objects or its long hold on the GIL."""
     each, pieces = iter(numbers), []
-    while piece := array("I", sorted(islice(each, _PIECE), key=key)):
+    while piece := _entry_numbers(sorted(islice(each, _PIECE), key=key)):
         pieces.append(piece)
         note_progress()
     merged = heapq.merge(*pieces, key=key)
-    while piece := array("I", islice(merged, _PIECE)):
+    while piece := _entry_numbers(islice(merged, _PIECE)):
         yield from piece
         note_progress()
 
@@ -97,14 +101,15 @@ def _read_entries(
         *((getattr(found, name), WORDS.index(name)) for name in ("tag", "parent", "used_at")),
     ]
     while True:
-        first = len(sound)
-        piece = os.pread(folder.index, _PIECE * ENTRY_BYTES, format.entry_offset(first))
+        first = found.space.num_entries = len(sound)
+        wanted = min(_PIECE, found.space.layout.entries - first)
+        piece = os.pread(folder.index, wanted * ENTRY_BYTES, format.entry_offset(first))
         piece += b"\xff" * (-len(piece) % ENTRY_BYTES)  # An entry that was cut short fails.
         if not piece:
             return in_use, sound, has_key
-        words, stride = _column(piece), ENTRY_BYTES // 8
-        for column, word in columns:
-            column.extend(words[word::stride])
+        words, stride = array("Q", piece), ENTRY_BYTES // 8
+        for values, word in columns:
+            values[first : first + len(piece) // ENTRY_BYTES] = words[word::stride]
         checks = words[WORDS.index("check") :: stride]
         bodies = map(itemgetter(0), _BODIES.iter_unpack(piece))
         in_use.extend(map(bool, checks))

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator
 
 from kvstore.core.extents import Extents
+from kvstore.tiers.disk.column import column
 from kvstore.tiers.disk.format import FREE_ENTRY, PAGE, Entry, Layout, pages_of
 
 
@@ -16,18 +17,17 @@ class Space:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.namespace, self.page, self.length, self.following = (array("Q") for _ in range(4))
-        self._checksum_halves = array("Q"), array("Q")
+        self.columns = [column(layout.entries) for _ in range(6)]
+        self.namespace, self.page, self.length, self.following = self.columns[:4]
+        self._checksum_halves = self.columns[4:]
+        # How many entries the index file has, free ones included.
+        self.num_entries = 0
         # The blocks file's present size, and the free pages within it.
         self.pages, self.holes = 0, Extents(0)
         self.free_entries = array("I")
         # What the index file has yet to be told: whole entries, and times of use.
         self.new_entries: dict[int, bytes] = {}
         self.new_times: dict[int, int] = {}
-
-    @property
-    def columns(self) -> tuple["array[int]", ...]:
-        return self.namespace, self.page, self.length, self.following, *self._checksum_halves
 
     @property
     def used_pages(self) -> int:
@@ -41,7 +41,7 @@ class Space:
         if self.holes.free < pages:
             return False
         most_runs = 1 if self.holes.largest >= pages else min(pages, len(self.holes))
-        return len(self.free_entries) + self.layout.entries - len(self.page) >= most_runs
+        return len(self.free_entries) + self.layout.entries - self.num_entries >= most_runs
 
     def take(self, namespace: int, nbytes: int) -> int:
         """There must be room."""
@@ -99,6 +99,5 @@ class Space:
     def _new_entry(self) -> int:
         if self.free_entries:
             return self.free_entries.pop()
-        for column in self.columns:
-            column.append(0)
-        return len(self.page) - 1
+        self.num_entries += 1
+        return self.num_entries - 1
