@@ -83,11 +83,12 @@ def clear(
     if not (yes or click.confirm(f"Clear {scope} from {', '.join(tiers)}?", err=True)):
         raise click.ClickException("nothing was cleared")
     cleared = client.clear(namespace or None, tiers)
+    on_disk = f", {cleared['disk_blocks']} disk blocks" if "disk" in tiers else ""
     report(
         cleared,
         as_json,
-        f"cleared {cleared['device_pools']} device pools, {cleared['host_blocks']} host blocks,"
-        f" {cleared['disk_blocks']} disk blocks and {cleared['remote_values']} Redis values",
+        f"cleared {cleared['device_pools']} device pools, {cleared['host_blocks']} host blocks"
+        f"{on_disk} and {cleared['remote_values']} Redis values",
     )
 
 

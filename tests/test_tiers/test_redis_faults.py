@@ -17,6 +17,7 @@ from kvstore.tiers.redis.tier import RedisTier
 from kvstore.tiers.redis.topology import Topology
 from kvstore.tiers.redis.url import RedisUrl
 from kvstore.tools.local_redis import free_port
+from support.disks import outgoing
 from support.fleets import ClusterFleet, SentinelFleet
 from support.servers import wait_until
 
@@ -61,7 +62,7 @@ def test_a_primary_that_sentinel_replaces_is_left_while_it_still_answers(
     async def run():
         others = lane_threads()
         async with remote_tier(fleet.url) as remote:
-            assert await remote.write(NAMESPACE, KEYS[:1], BLOCKS[:1]) == []
+            assert await remote.write(NAMESPACE, outgoing(KEYS[:1], BLOCKS[:1])) == {}
             (first,), threads = remote.topology.servers, lane_threads() - others
             assert len(threads) == remote.width
             await asyncio.to_thread(fleet.fail_over)
@@ -132,7 +133,7 @@ def test_connections_that_are_slow_to_open_count_towards_the_pool(redis, discove
 def test_a_batch_that_trickles_over_a_slow_link_is_not_a_stuck_worker(proxy):
     async def run():
         async with remote_tier(proxy.url, redis_timeout=30) as remote:
-            assert await remote.write(NAMESPACE, KEYS, BLOCKS) == []
+            assert await remote.write(NAMESPACE, outgoing(KEYS, BLOCKS)) == {}
             proxy.bytes_a_second, remote._stuck_after = 128 << 10, 1.2
             targets, verdicts = [memoryview(bytearray(4096)) for _ in KEYS], []
             await remote.read(
