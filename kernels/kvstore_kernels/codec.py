@@ -23,15 +23,21 @@ ALIGNMENT = 16
 class Codec:
     """`halves` are each layer's K and then its V, as `[block, token, head, dim]`.
 
+    A layer may instead be cut into `per_layer` tensors of that form in any other way.
+
     `scales` is `[half, head]`. With None, each row of `dim` values gets a scale of its own.
     Each half is stored as a page: its codes, then any such scales as float32.
     `table` has a row for each half: its address, and its strides in bytes by block, token and head.
     """
 
     def __init__(
-        self, halves: Sequence[torch.Tensor], dtype: torch.dtype, scales: torch.Tensor | None
+        self,
+        halves: Sequence[torch.Tensor],
+        dtype: torch.dtype,
+        scales: torch.Tensor | None,
+        per_layer: int = 2,
     ) -> None:
-        first = halves[0]
+        first, self._per_layer = halves[0], per_layer
         if len({(half.shape, half.dtype) for half in halves}) > 1:
             raise ValueError("the layers of a group differ in shape or dtype")
         if first.dtype not in (torch.float16, torch.bfloat16):
@@ -64,7 +70,7 @@ class Codec:
         self.block_bytes = len(halves) * self.page_bytes
 
     def pages(self, layers: range) -> range:
-        return range(2 * layers.start, 2 * layers.stop)
+        return range(self._per_layer * layers.start, self._per_layer * layers.stop)
 
     def extent(self, layers: range) -> tuple[int, int]:
         """Where these layers start and end in a stored block."""

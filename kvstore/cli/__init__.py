@@ -23,6 +23,7 @@ _COMMANDS = {
     "unpin": ("manage", "End a pin."),
     "clear": ("manage", "Forget blocks, by namespace and tier."),
     "mode": ("manage", "Set the cache on, read-only or off."),
+    "weights": ("manage", "Name an engine's new weights, so that it shares blocks again."),
     "verify": ("manage", "Check the checksums on disk and in Redis."),
     "doctor": ("doctor", "Check the settings, the memory limit, the disk and Redis."),
     "calibrate": ("calibrate", "Measure a model's KV scales on sample text."),

@@ -10,7 +10,7 @@ from kvstore.cli.output import progress_bar, report, table
 from kvstore.client.admin_client import AdminClient
 from kvstore.core.mode import Mode
 from kvstore.core.stats import TIERS
-from kvstore.core.text import format_size, printable
+from kvstore.core.text import check_name, format_size, printable
 
 
 @click.command()
@@ -100,6 +100,25 @@ def mode(client: AdminClient, as_json: bool, mode: str | None) -> None:
     reply = client.set_mode(Mode(mode)) if mode else {"mode": client.status()["mode"]}
     was = f" (it was {reply['previous']})" if mode else ""
     report(reply, as_json, f"the mode is {reply['mode']}{was}")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--engine", metavar="NAME", help="This engine.")
+@click.option("--model", metavar="NAME", help="Every engine here that runs this model.")
+@with_client
+def weights(
+    client: AdminClient, as_json: bool, name: str, engine: str | None, model: str | None
+) -> None:
+    """Name the weights that a vLLM engine has had since its last reset.
+
+    Engines that started from the same weights and get the same NAME share blocks. Never use a
+    name for two sets of weights.
+    """
+    if bool(engine) == bool(model):
+        raise click.UsageError("give --engine or --model")
+    reply = client.name_weights(check_name(name), engine or None, model or None)
+    report(reply, as_json, *(f"{each} has the weights {name}" for each in reply["engines"]))
 
 
 @click.command()

@@ -16,6 +16,7 @@ from kvstore.cli.options import SERVICE_OPTIONS, Command, add_options, connect
 from kvstore.cli.rendering import is_token_ids, render
 from kvstore.client.admin_client import AdminClient
 from kvstore.core.address import Address
+from kvstore.core.hub import hub_id_of
 from kvstore.core.text import decode, read_text, read_tokens, without_comments
 
 _TARGETS = ("engine", "model", "namespace")
@@ -70,7 +71,7 @@ def with_prompt(command: Command) -> Command:
             if all(chain[name] is None for name in _TARGETS):
                 chain["engine"] = _only_engine(client)
             if option.startswith("--text"):
-                tokenizer = tokenizer or _model_of(client, chain)
+                tokenizer = tokenizer or _tokenizer_of(client, chain)
                 chain["token_ids"] = list(_load_tokenizer(tokenizer).encode(text).ids)
             local = functools.partial(_detokenize, tokenizer) if tokenizer else None
             command(client, GivenPrompt(chain, api.detokenize if api else local), **options)
@@ -167,15 +168,21 @@ def _only_engine(client: AdminClient) -> str:
     return names[0]
 
 
-def _model_of(client: AdminClient, chain: dict[str, Any]) -> str:
+def _tokenizer_of(client: AdminClient, chain: dict[str, Any]) -> str:
+    """The one that the engine names, or else that of the model's name."""
+    for engine in client.engines():
+        is_named = chain["engine"] == engine.name or chain["model"] in engine.model_names
+        if is_named or chain["namespace"] in engine.namespace_ids:
+            source = engine.tokenizer or engine.model
+            # The engine's copy of a hub model may be in another container.
+            return (not os.path.exists(source) and hub_id_of(Path(source))) or source
+    models = [chain["model"]] if chain["model"] else []
     if chain["namespace"]:
         listed = client.namespaces()["namespaces"]
         models = [each["fields"]["model"] for each in listed if each["id"] == chain["namespace"]]
-    else:
-        models = [each.model for each in client.engines() if each.name == chain["engine"]]
-    if not (chain["model"] or models):
+    if not models:
         raise ValueError(f"the service knows no {chain['engine'] or chain['namespace']!r}")
-    return str(chain["model"] or models[0])
+    return str(models[0])
 
 
 def _detokenize(model: str, token_ids: list[int]) -> str:

@@ -97,7 +97,8 @@ def _render(now: Status, before: Status | None) -> RenderableType:
         (
             e["name"],
             e["model"],
-            f"{e['attached_ranks']}/{e['num_ranks']}",
+            f"{e['attached_ranks']}/{e['num_ranks']}"
+            + (f", {e['remote_ranks']} elsewhere" if e["remote_ranks"] else ""),
             " ".join(e["namespace_ids"]),
         )
         for e in now["engines"]

@@ -44,6 +44,10 @@ class AdminClient(Client):
     def set_mode(self, mode: Mode) -> Reply:
         return to_plain(self._call(self._admin.SetMode, pb.SetModeRequest(mode=MODE_TO_WIRE[mode])))
 
+    def name_weights(self, name: str, engine: str | None, model: str | None) -> Reply:
+        request = pb.NameWeightsRequest(target={"engine": engine, "model": model}, name=name)
+        return to_plain(self._call(self._admin.NameWeights, request, _ASKS_REDIS))
+
     def verify(
         self, namespace_id: str | None, drop: bool, tiers: Iterable[str] = ()
     ) -> Iterator[Reply]:

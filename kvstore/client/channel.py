@@ -7,13 +7,14 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
 from google.protobuf.message import DecodeError
 
+from kvstore.client.tunnel import Tunnel
 from kvstore.core.errors import LimitError, UnavailableError
 from kvstore.v1 import session_pb2 as pb
 from kvstore.wire import framing
@@ -31,16 +32,17 @@ _SECONDS_BETWEEN_WARNINGS = 60.0
 class Channel:
     """Thread-safe. Replies are delivered on its own thread, with none of its locks held."""
 
-    def __init__(self, path: str, timeout: float) -> None:
+    def __init__(self, way: str | Tunnel, timeout: float) -> None:
+        """`way` is the path of the service's socket, or leads to another machine's."""
         self._timeout = timeout
-        self._socket = socket.socket(socket.AF_UNIX)
         self._frames = framing.Frames()
+        # Those that have not been released.
+        self.leases: WeakSet[object] = WeakSet()
         try:
-            self.welcome, self.arena_descriptor = self._connect(path)
+            self.welcome, self.arena_descriptor = self._connect(way)
         except (OSError, DecodeError, ValueError) as error:
-            self._socket.close()
             cause = getattr(error, "strerror", None) or "no answer"
-            raise UnavailableError(f"cannot attach to a service at {path}: {cause}") from None
+            raise UnavailableError(f"cannot attach to a service at {way}: {cause}") from None
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._waiting: dict[int, OnReply] = {}
@@ -153,14 +155,22 @@ class Channel:
         else:
             self._socket.close()
 
-    def _connect(self, path: str) -> tuple[pb.Welcome, int]:
-        self._socket.settimeout(self._timeout)
-        self._socket.connect(path)
-        data, (descriptor,), _, _ = socket.recv_fds(self._socket, 4096, 1)
-        os.set_inheritable(descriptor, False)
-        self._socket.settimeout(None)
-        (payload,) = self._frames.feed(data)
-        return pb.ServiceMessage.FromString(payload).welcome, descriptor
+    def _connect(self, way: str | Tunnel) -> tuple[pb.Welcome, int]:
+        with ExitStack() as on_failure:
+            if isinstance(way, Tunnel):
+                self._socket = on_failure.enter_context(way.open(self._timeout, self.leases))
+                data, descriptor = self._socket.recv(4096), -1
+            else:
+                self._socket = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                self._socket.settimeout(self._timeout)
+                self._socket.connect(way)
+                data, (descriptor,), _, _ = socket.recv_fds(self._socket, 4096, 1)
+                os.set_inheritable(descriptor, False)
+            self._socket.settimeout(None)
+            (payload,) = self._frames.feed(data)
+            welcome = pb.ServiceMessage.FromString(payload).welcome
+            on_failure.pop_all()
+        return welcome, descriptor
 
     def _send_rest(self) -> None:
         data = b""

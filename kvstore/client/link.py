@@ -6,23 +6,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvstore.client.channel import Channel
+from kvstore.client.tunnel import Tunnel
 from kvstore.core.advice import Advice
 from kvstore.core.errors import LimitError
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
-from kvstore.core.session import Identity, Order, Shard
+from kvstore.core.session import Hits, Identity, Order, Shard
+from kvstore.core.text import printable
 from kvstore.core.version import __version__
 from kvstore.v1 import session_pb2 as pb
+from kvstore.v1 import types_pb2
 from kvstore.wire import framing
 from kvstore.wire.convert import (
     MODE_FROM_WIRE,
     REASON_TO_WIRE,
     advice_to_wire,
+    hits_from_wire,
     prompt_from_wire,
     prompt_to_wire,
     reason_from_wire,
+    span_to_wire,
 )
 
 # Routers' lookups get this share of the engine's time, averaged over this many seconds. Past
@@ -37,13 +42,19 @@ class Listener:
     # A service has accepted us. It knows nothing that an earlier one was told.
     on_attach: Callable[[], None] = lambda: None
     on_close: Callable[[], None] = lambda: None
-    on_order: Callable[["Link", Order], None] = lambda *_: None
+    on_order: Callable[[Any, Order], None] = lambda *_: None
     on_end_order: Callable[[str, bool], None] = lambda *_: None
     on_clear: Callable[[], None] = lambda: None
     # Gives how many of a chain's leading blocks the device has.
     count_device: Callable[[Iterator[bytes]], int] = lambda _: 0
     # Blocks that were tracked have left host memory, or the disk. See Evicted in session.proto.
     on_evicted: Callable[[list[bytes], bool], None] = lambda *_: None
+    # Gives why the engine will not take this name for its weights, or nothing.
+    name_weights: Callable[[str], str] = lambda _: "cannot be reset"
+    # Tells the callback what the engine's other machines all have, within so many seconds.
+    find_elsewhere: Callable[[Span, float, Callable[[Hits], None]], None] = lambda _, __, tell: (
+        tell(Hits())
+    )
 
 
 class HostLease:
@@ -53,7 +64,9 @@ class HostLease:
         self._channel = link._channel
         self._id = self._channel.new_id()
         self._on_change: Callable[[], None] | None = on_change
-        self.boot_id = link.boot_id
+        self._channel.leases.add(self)
+        # For each machine.
+        self.boot_ids = [link.boot_id]
         self.arena = link.arena
         # For each shard: the position of the first block that is needed, and where those lie.
         self._firsts: list[int] = []
@@ -83,6 +96,7 @@ class HostLease:
     def release(self) -> None:
         if self._on_change:
             self._on_change = self.arena = None
+            self._channel.leases.discard(self)
             self._channel.drop(self._id)
 
     def _on_reply(self, reply: pb.Fetched | Exception) -> bool:
@@ -138,13 +152,13 @@ class Link:
 
     def __init__(
         self,
-        path: str,
+        way: str | Tunnel,
         identity: Identity,
         timeout: float,
         open_arena: Callable[[int, int, str], Any],
         listener: Listener,
     ) -> None:
-        self._channel = channel = Channel(path, timeout)
+        self._channel = channel = Channel(way, timeout)
         self._listener, self._timeout = listener, timeout
         welcome = channel.welcome
         self.boot_id: str = welcome.boot_id
@@ -185,12 +199,22 @@ class Link:
 
     def start_find(self, span: Span, timeout: float) -> Callable[[float], pb.Found]:
         """The service answers within `timeout`. The result waits for that, so many seconds."""
-        find = pb.Find(span=_span(self._within_limit(span)), timeout_seconds=timeout)
+        find = pb.Find(span=span_to_wire(self._within_limit(span)), timeout_seconds=timeout)
         return self._channel.start_call(self._channel.new_id(), find=find)
+
+    def find(self, span: Span, timeout: float, tell: Callable[[Hits], None]) -> None:
+        def on_reply(reply: pb.Found | Exception) -> None:
+            tell(Hits() if isinstance(reply, Exception) else hits_from_wire(reply))
+
+        find = pb.Find(span=span_to_wire(self._within_limit(span)), timeout_seconds=timeout)
+        self._channel.request(self._channel.new_id(), on_reply, find=find)
+
+    def new_lease(self, on_change: Callable[[], None]) -> HostLease:
+        return HostLease(self, on_change)
 
     def fetch(
         self,
-        lease: HostLease,
+        lease: Any,
         shards: Sequence[Shard],
         span: Span,
         timeout: float,
@@ -199,10 +223,11 @@ class Link:
         hint: bool = False,
         hinted: bool = False,
     ) -> None:
+        """`lease` is from this link's `new_lease`."""
         asked = self._within_limit(span)
         lease._cut_short = asked is not span
         fetch = pb.Fetch(
-            span=_span(asked),
+            span=span_to_wire(asked),
             shards=map(_shard, shards),
             timeout_seconds=timeout,
             priority=priority,
@@ -216,7 +241,7 @@ class Link:
         """It `follows` a room that is still being filled. It then gets only what is free now."""
         span = span.cut(0, self._max_keys)  # The room says how far it goes.
         reserve = pb.Reserve(
-            span=_span(span), shard=_shard(shard), follows=follows.id if follows else 0
+            span=span_to_wire(span), shard=_shard(shard), follows=follows.id if follows else 0
         )
         room_id = self._channel.new_id()
         return RoomRequest(self, room_id, self._channel.start_call(room_id, reserve=reserve))
@@ -277,7 +302,7 @@ class Link:
     ) -> None:
         """A scheduler gives the `prompt` that its hints need. `names` are for `released` to end."""
         advise = pb.Advise(
-            span=_span(self._within_limit(span)),
+            span=span_to_wire(self._within_limit(span)),
             prompt=prompt_to_wire(prompt) if prompt else None,
             advice=advice_to_wire(advice) if advice else None,
             names=names,
@@ -311,6 +336,14 @@ class Link:
             namespaces=[{"fields": dict(each.fields)} for each in identity.namespaces],
             has_device_pool=identity.has_device_pool,
             counts_device=True,
+            former_namespaces={
+                name: types_pb2.Namespace(fields=each.fields)
+                for name, each in identity.formers.items()
+            },
+            model_names=map(printable, identity.model_names),
+            tokenizer=printable(identity.tokenizer),
+            local_ranks=identity.local_ranks,
+            answers_questions=True,
         )
 
     def _apply(self, settings: pb.Settings | Exception) -> None:
@@ -343,9 +376,8 @@ class Link:
         elif kind == "order":
             span, prompt = Span(list(body.keys), None, body.salted), prompt_from_wire(body.prompt)
             deadline = time.monotonic() + body.timeout_seconds
-            order = Order(
-                body.order_id, span, prompt, deadline, body.priority, body.pin_seconds, body.advised
-            )
+            how = body.priority, body.pin_seconds, body.advised, body.to_other_machines
+            order = Order(body.order_id, span, prompt, deadline, *how)
             self._listener.on_order(self, order)
         elif kind == "end_order":
             self._listener.on_end_order(body.order_id, body.release)
@@ -353,6 +385,23 @@ class Link:
             self._listener.on_clear()
         elif kind == "count_device":
             self._count_device(body.keys, body.key_bytes)
+        elif kind == "question":
+            self._answer(body)
+
+    def _answer(self, question: pb.Question) -> None:
+        def send(**answer: Any) -> None:
+            self._channel.send(0, answer=pb.Answer(number=question.number, **answer))
+
+        if question.HasField("find"):
+            find = question.find
+            span = Span(list(find.span.keys), None, find.span.salted)
+            self._listener.find_elsewhere(
+                span, find.timeout_seconds, lambda hits: send(found=hits._asdict())
+            )
+        elif question.HasField("weights_name"):
+            send(refusal=self._listener.name_weights(question.weights_name))
+        else:
+            send(refusal="runs an older kvstore")
 
     def _count_device(self, joined: bytes, size: int) -> None:
         count, now, began = 0, time.monotonic(), time.thread_time()
@@ -364,10 +413,6 @@ class Link:
                 self._counting_paid_off = max(self._counting_paid_off, now) + cost
         finally:
             self._channel.send(0, device_counted=pb.DeviceCounted(num_blocks=count))
-
-
-def _span(span: Span) -> pb.Span:
-    return pb.Span(keys=span.keys, parent=span.parent, salted=span.salted)
 
 
 def _shard(shard: Shard) -> pb.Shard:

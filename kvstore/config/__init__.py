@@ -118,6 +118,8 @@ class CacheConfig(
             fields |= {"offload_dtype": self.offload_dtype, "scales": scales or "computed"}
         if self.legacy_names:
             fields["legacy_names"] = "true"
+        if self.store_tp_size:
+            fields["store_tp_size"] = str(self.store_tp_size)
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
     def metrics_info(self) -> dict[str, str]:

@@ -52,6 +52,12 @@ class BlockSettings(BaseModel):
     legacy_names: bool = for_engine(
         False, "Name weights, adapters and quantized caches as the first release did."
     )
+    read_former_names: bool = for_engine(
+        True, "Where a namespace has been renamed, also ask Redis under its former name."
+    )
+    store_tp_size: Count | None = for_engine(
+        None, "Store KV in so many shards by head. Engines whose TP size divides it then share."
+    )
     enable_prefix_caching: bool = for_engine(True, "If false, all misses and nothing is saved.")
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 """A fingerprint of a folder of weights, the same on every machine."""
 
+import fcntl
 import hashlib
 import json
 import logging
@@ -7,9 +8,9 @@ import os
 import re
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -58,22 +59,26 @@ def fingerprint_files(path: str | os.PathLike[str], sampled: bool = False) -> st
         files = [file for file in files if file.suffix in _SUFFIXES or file.name in _CONFIGS]
         if not any(file.suffix in _SUFFIXES for file in files):
             return None
-        files += others
-        # An adapter has two files and is checked for each request, so it gets no threads.
-        with ThreadPoolExecutor(_READING_THREADS, "kvstore-fingerprint") as pool:
-            each: Callable[..., Iterator[bytes]] = pool.map if len(files) > 2 else map
-            entries = each(lambda file: _entry(file, sampled), files)
-            return xxhash.xxh3_128_hexdigest(b"".join(entries))
+        return fingerprint_of([(file.name, file) for file in files + others], sampled)
     except OSError:
         return None
 
 
-def _entry(file: Path, sampled: bool) -> bytes:
+def fingerprint_of(files: Sequence[tuple[str, Path]], sampled: bool = False) -> str:
+    """Of these files' bytes, each under the name that comes with it."""
+    # An adapter has two files and is checked for each request, so it gets no threads.
+    with ThreadPoolExecutor(_READING_THREADS, "kvstore-fingerprint") as pool:
+        each: Callable[..., Iterator[bytes]] = pool.map if len(files) > 2 else map
+        entries = each(lambda named: _entry(named[0], named[1], sampled), files)
+        return xxhash.xxh3_128_hexdigest(b"".join(entries))
+
+
+def _entry(name: str, file: Path, sampled: bool) -> bytes:
     stat = file.stat()
     version = stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
     is_settled = abs(time.time_ns() - stat.st_ctime_ns) > _SETTLING_NS
     digest = _remembered_digest(file, sampled, *version) if is_settled else _digest(file, sampled)
-    return os.fsencode(f"{file.name}\0{stat.st_size}\0") + digest
+    return os.fsencode(f"{name}\0{stat.st_size}\0") + digest
 
 
 @lru_cache(maxsize=4096)
@@ -84,17 +89,20 @@ def _remembered_digest(file: Path, sampled: bool, size: int, *version: int) -> b
     note = cache / "kvstore/fingerprints" / xxhash.xxh3_128_hexdigest(bytes(file.resolve()))
     # A note is the digest and a seal, which fits neither a changed file nor a damaged note.
     label = repr((size, *version)).encode()
-    with suppress(OSError):
-        saved = note.read_bytes()
-        if saved[16:] == xxhash.xxh3_128_digest(label + saved[:16]):
-            return saved[:16]
-    digest = _digest(file, sampled)
-    try:
-        note.parent.mkdir(0o700, parents=True, exist_ok=True)
-        note.write_bytes(digest + xxhash.xxh3_128_digest(label + digest))
-    except OSError as error:
-        log.warning("%r is read whole at each start: set XDG_CACHE_HOME (%s)", str(file), error)
-    return digest
+    with ExitStack() as stack:
+        with suppress(OSError):  # An engine's ranks start together, and one reads for all.
+            note.parent.mkdir(0o700, parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(note.open("ab")), fcntl.LOCK_EX)
+        with suppress(OSError):
+            saved = note.read_bytes()
+            if saved[16:] == xxhash.xxh3_128_digest(label + saved[:16]):
+                return saved[:16]
+        digest = _digest(file, sampled)
+        try:
+            note.write_bytes(digest + xxhash.xxh3_128_digest(label + digest))
+        except OSError as error:
+            log.warning("%r is read whole at each start: set XDG_CACHE_HOME (%s)", str(file), error)
+        return digest
 
 
 def _digest(file: Path, sampled: bool) -> bytes:

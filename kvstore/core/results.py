@@ -1,6 +1,6 @@
 """What calls return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -87,3 +87,6 @@ class EngineInfo:
     hash_algo: str
     hash_seed: str
     namespace_ids: list[str]
+    model_names: list[str] = field(default_factory=list)
+    tokenizer: str = ""
+    remote_ranks: int = 0

@@ -1,6 +1,8 @@
 """What an engine and its service tell each other, in plain values. See session.proto."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
@@ -9,13 +11,20 @@ from kvstore.core.prompt import Prompt
 
 @dataclass(frozen=True)
 class Identity:
-    """One rank of an engine. With no rank or namespaces, a scheduler that acts for the ranks."""
+    """One rank of an engine. With no rank, a scheduler that acts for the ranks."""
 
     engine: str
     num_ranks: int
     rank: int | None = None
     namespaces: tuple[Namespace, ...] = ()
     has_device_pool: bool = False
+    # By the id of one of `namespaces`: where Redis may hold the same KV under an earlier name.
+    formers: Mapping[str, Namespace] = field(default_factory=dict)
+    # For people. The usual name comes first.
+    model_names: tuple[str, ...] = ()
+    tokenizer: str = ""
+    # Those that use the same service. Empty if all do.
+    local_ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,3 +49,17 @@ class Order:
     pin_seconds: float
     # It comes from advice, and stands for no request.
     advised: bool = False
+    # It is for the host memory of the engine's other machines.
+    to_other_machines: bool = False
+
+
+class Hits(NamedTuple):
+    """The longest hit that all of some namespaces can serve: from any tiers, and from one alone."""
+
+    num_blocks: int = 0
+    host_blocks: int = 0
+    disk_blocks: int = 0
+
+
+def shortest_hits(*hits: Hits) -> Hits:
+    return Hits(*map(min, zip(*hits, strict=True)))

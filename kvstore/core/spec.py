@@ -45,6 +45,11 @@ class KVSpec:
 
     A TensorStore needs no `num_kv_heads` or `head_dim`, and takes `groups` for a model whose
     layers are not all full attention.
+
+    The last four do not decide who shares. `total_kv_heads` is the whole model's, and is needed
+    only with `store_tp_size` where ranks outnumber heads. `names` also find the engine as a
+    `model`, and `tokenizer` is a path or hub id for the CLI. `formerly` has the `model`, `revision`
+    or `extra.NAME` under which the same KV was stored before, and Redis is asked for that too.
     """
 
     model: str
@@ -60,13 +65,17 @@ class KVSpec:
     tp_replicated: bool = False
     extra: Mapping[str, str] = field(default_factory=dict, hash=False)
     groups: Sequence[LayerGroup] = ()
+    total_kv_heads: int | None = field(default=None, compare=False)
+    names: Sequence[str] = field(default=(), compare=False)
+    tokenizer: str = field(default="", compare=False)
+    formerly: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("model", "revision"):
             if not isinstance(value := getattr(self, name), str) or not value:
                 raise ValueError(f"{name} must be a string that is not empty, not {value!r}")
         _require_counts(self, "num_layers", "tp_size", "pp_size")
-        _require_counts(self, "num_kv_heads", "head_dim", optional=True)
+        _require_counts(self, "num_kv_heads", "head_dim", "total_kv_heads", optional=True)
         object.__setattr__(self, "groups", tuple(self.groups))
         if not all(isinstance(group, LayerGroup) for group in self.groups):
             raise ValueError("groups must be a sequence of LayerGroup")
@@ -79,6 +88,13 @@ class KVSpec:
                 raise ValueError(f"{kind}_rank is {rank!r}, but {kind}_size is {size}")
         if not all(isinstance(text, str) for pair in self.extra.items() for text in pair):
             raise ValueError("extra must map strings to strings")
+        texts = (*self.names, self.tokenizer, *self.formerly, *self.formerly.values())
+        if isinstance(self.names, str) or not all(isinstance(text, str) for text in texts):
+            raise ValueError("names is a list of strings, and tokenizer and formerly hold strings")
+        for name in self.formerly:
+            if name not in ("model", "revision") and not name.startswith("extra."):
+                raise ValueError(f"formerly takes model, revision and extra.NAME, not {name!r}")
+        object.__setattr__(self, "names", tuple(dict.fromkeys(filter(None, self.names))))
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         object.__setattr__(self, "extra", dict(self.extra))
 
@@ -91,16 +107,18 @@ class KVSpec:
         return self.pp_size * self.tp_size
 
 
-def spec_fields(spec: KVSpec, group: LayerGroup) -> dict[str, str]:
-    """The spec's part of a namespace."""
-    tp_rank = "all" if spec.tp_replicated or group.tp_replicated else spec.tp_rank
+def spec_fields(spec: KVSpec, group: LayerGroup, as_released: bool = False) -> dict[str, str]:
+    """The spec's part of a namespace. The first release kept replicated KV apart by `tp_size`."""
+    tp = f"{spec.tp_rank}/{spec.tp_size}"
+    if spec.tp_replicated or group.tp_replicated:
+        tp = f"all/{spec.tp_size if as_released else 1}"
     heads = f", {spec.num_kv_heads} heads of {spec.head_dim}" if spec.head_dim else ""
     return {
         "model": spec.model,
         "revision": spec.revision,
         "dtype": spec.dtype,
         "shape": f"{spec.num_layers} layers{heads}",
-        "shard": f"tp {tp_rank}/{spec.tp_size}, pp {spec.pp_rank}/{spec.pp_size}",
+        "shard": f"tp {tp}, pp {spec.pp_rank}/{spec.pp_size}",
     } | {f"extra.{name}": value for name, value in spec.extra.items()}
 
 

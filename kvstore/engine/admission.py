@@ -12,11 +12,13 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvstore.client.link import HostLease, Link
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.results import Reason
 from kvstore.engine.attachment import Attachment
+from kvstore.engine.joint_lease import AnyLease
+from kvstore.engine.joint_link import AnyLink
+from kvstore.engine.machines import Machines
 from kvstore.engine.pace import LEAST_WAIT, Pace
 from kvstore.engine.shards import Shards
 
@@ -35,9 +37,9 @@ class Waiting:
     start: int
     span: Span
     place: tuple[int, int]
-    hint: HostLease | None = None
-    lease: HostLease | None = None
-    link: Link | None = None
+    hint: AnyLease | None = None
+    lease: AnyLease | None = None
+    link: AnyLink | None = None
     # The bytes that count against the budget, and the hit in keys once it is known.
     charged: int = 0
     hit: int | None = None
@@ -64,7 +66,7 @@ class Waiting:
 class Admission:
     """`budget` is the bytes that promises may pin. The default is half of the arena."""
 
-    def __init__(self, attachment: Attachment, pace: Pace, budget: int | None) -> None:
+    def __init__(self, attachment: Attachment | Machines, pace: Pace, budget: int | None) -> None:
         self._attachment, self._pace, self._budget = attachment, pace, budget
         self._requests: dict[str, Waiting] = {}
         self._queue: list[tuple[tuple[int, int], Waiting]] = []
@@ -157,7 +159,7 @@ class Admission:
                 self._settle(waiting, stopped_waiting=False)
             heapq.heappop(self._queue)
 
-    def _fetch(self, waiting: Waiting, span: Span, hint: bool) -> HostLease | None:
+    def _fetch(self, waiting: Waiting, span: Span, hint: bool) -> AnyLease | None:
         if not (link := self._attachment.link):
             return None
         priority, arrival = waiting.place
@@ -165,7 +167,7 @@ class Admission:
         # The service compares the low 40 bits, the arrival, only among this engine's fetches.
         place = (max(min(priority, 1 << 19), -(1 << 19)) << 40) + arrival
         place += 1 << 60 if hint else -(1 << 60)
-        lease = HostLease(link, partial(self._on_progress, waiting))
+        lease = link.new_lease(partial(self._on_progress, waiting))
         timeout = _QUEUE_SECONDS + self._pace.longest
         link.fetch(
             lease, self._shards.of(), span, timeout, place, hint=hint, hinted=bool(waiting.hint)
@@ -200,9 +202,9 @@ class Admission:
         waiting.charged = size
 
 
-def _done(lease: HostLease | None) -> bool:
+def _done(lease: AnyLease | None) -> bool:
     return bool(lease and lease.reason)
 
 
-def _ready(lease: HostLease | None) -> int:
+def _ready(lease: AnyLease | None) -> int:
     return lease.num_blocks if lease else 0

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvstore.client.link import Link, Listener
+from kvstore.client.tunnel import Tunnel
 from kvstore.config import CacheConfig, settings_of
 from kvstore.core.address import Address
 from kvstore.core.errors import KVStoreError, UnavailableError
@@ -21,6 +22,15 @@ _BEAT_SECONDS = 0.25
 _REFUSED_SECONDS = 2.0
 
 
+def engine_socket(service: Address, timeout: float) -> str:
+    if service.path:
+        return service.engine_socket
+    from kvstore.client.sync_client import Client
+
+    with Client(str(service), grace=timeout) as client:
+        return str(client.status()["engine_socket"])
+
+
 class Attachment:
     """`lock` guards `counts` and `adapters`, which go to the service with the next heartbeat."""
 
@@ -28,7 +38,7 @@ class Attachment:
         self,
         config: CacheConfig,
         identity: Identity,
-        service: Address | PrivateService,
+        service: Address | PrivateService | Tunnel,
         lock: threading.Condition,
         open_arena: Callable[[int, int, str], Any] = lambda *_: None,
     ) -> None:
@@ -94,21 +104,15 @@ class Attachment:
         if self._private:
             self._private.ensure_running()
         identity, timeout = self._identity, self._config.service_timeout
-        link = Link(self._engine_socket(), identity, timeout, self._open_arena, self.listener)
+        address = self.address
+        way = address if isinstance(address, Tunnel) else engine_socket(address, timeout)
+        link = Link(way, identity, timeout, self._open_arena, self.listener)
         if arena := link.arena:  # Only now, since the service might have refused us.
             arena.prepare()
         with self._lock:
             self.last_link = link
             if self._identity is not identity:
                 link.become(self._identity)
-
-    def _engine_socket(self) -> str:
-        if self.address.path:
-            return self.address.engine_socket
-        from kvstore.client.sync_client import Client
-
-        with Client(str(self.address), grace=self._config.service_timeout) as client:
-            return str(client.status()["engine_socket"])
 
     def _keep(self) -> None:
         while not self._closing.is_set():

@@ -45,7 +45,13 @@ def make_identity(
         raise ValueError("ranks form one engine by its name: give them all the same name")
     name = f"{socket.gethostname()}-{os.getpid()}-{next(_unnamed)}" if name is None else name
     namespaces = tuple(Namespace(group.fields) for group in groups)
-    return Identity(check_name(name), spec.num_ranks, spec.rank, namespaces, has_device_pool)
+    formers = {
+        namespace.id: Namespace(group.former)
+        for namespace, group in zip(namespaces, groups, strict=True)
+        if group.former
+    }
+    ours = spec.num_ranks, spec.rank, namespaces, has_device_pool
+    return Identity(check_name(name), *ours, formers, tuple(spec.names), spec.tokenizer)
 
 
 def choose_service(
@@ -98,10 +104,15 @@ class Core:
     def shards(self) -> list[Shard]:
         return [Shard(self.identity.rank or 0, each.id) for each in self.identity.namespaces]
 
+    def shards_of(self, group: int) -> list[int]:
+        """A layer group's places in `groups` and `shards`."""
+        count = self.groups[-1].number + 1
+        if type(group) is not int or not 0 <= group < count:
+            raise ValueError(f"there is no layer group {group!r} among {count}")
+        return [place for place, each in enumerate(self.groups) if each.number == group]
+
     def reach_of(self, group: int) -> Reach:
-        if type(group) is not int or not 0 <= group < len(self.groups):
-            raise ValueError(f"there is no layer group {group!r} among {len(self.groups)}")
-        return self.identity.namespaces[group].reach
+        return self.identity.namespaces[self.shards_of(group)[0]].reach
 
     def span(self, keys: Sequence[bytes]) -> Span:
         """Check a caller's keys, and turn them into those that blocks are stored under."""
@@ -139,7 +150,7 @@ class Core:
         """Leave every block behind. What is under way belongs with them, so it stops."""
         with self.lock:
             self.stop_all()
-            self.identity = replace(self.identity, namespaces=tuple(namespaces))
+            self.identity = replace(self.identity, namespaces=tuple(namespaces), formers={})
             self.attachment.become(self.identity)
 
     def flush(self, timeout: float) -> FlushResult:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from kvstore.client.link import HostLease, Link
 from kvstore.core.keys import Span
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Shard
+from kvstore.engine.joint_lease import AnyLease
+from kvstore.engine.joint_link import AnyLink
 
 
 class Placement(Protocol):
@@ -51,7 +52,7 @@ class DeviceFill:
         self.num_blocks = 0
         self.reason: Reason | None = None
         # The lease begins at the key `first`, since the device had those before it.
-        self.lease: HostLease | None = None
+        self.lease: AnyLease | None = None
         self.first = 0
         self.copying: range | None = None
         self.copied_to = 0
@@ -62,14 +63,14 @@ class DeviceFill:
         return self.first + (self.lease.num_blocks if self.lease else 0)
 
     def start(
-        self, link: Link | None, timeout: float, priority: int, advised: bool = False
+        self, link: AnyLink | None, timeout: float, priority: int, advised: bool = False
     ) -> None:
         placement = self.placement
         self.first = self.copied_to = self.num_blocks = placement.match()
         if self.first == len(placement.span) or not link:
             self.end(Reason.MISS)
             return
-        self.lease = HostLease(link, lambda: placement.wake(self))
+        self.lease = link.new_lease(lambda: placement.wake(self))
         rest = placement.span.cut(self.first)
         link.fetch(
             self.lease, placement.shards, rest, timeout, priority, placement.streams, hinted=advised

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
-from kvstore.client.link import Link, Listener
+from kvstore.client.link import Listener
 from kvstore.core.kept_hints import KeptHints
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Order
 from kvstore.engine.device_fill import DeviceFill, Placement
+from kvstore.engine.joint_link import AnyLink
 from kvstore_workers.timers import Timer, Timers
 
 
@@ -26,7 +27,7 @@ class DeviceHint:
     """One order, from its arrival to its last report. All calls need the engine's lock."""
 
     def __init__(
-        self, link: Link, order: Order, on_end: Callable[["DeviceHint", int], None]
+        self, link: AnyLink, order: Order, on_end: Callable[["DeviceHint", int], None]
     ) -> None:
         self.link, self.order, self._on_end = link, order, on_end
         self.fill: DeviceFill | None = None
@@ -82,7 +83,7 @@ class DeviceHints:
         self._kept = KeptHints(self._after, lambda: counts.update(wasted_prefetches=1))
         self.listener = Listener(on_order=self.on_order, on_end_order=self.on_end_order)
 
-    def on_order(self, link: Link, order: Order) -> None:
+    def on_order(self, link: AnyLink, order: Order) -> None:
         with self._lock:
             self.on_end_order(order.id, release=True)
             hint = self._running[order.id] = DeviceHint(link, order, self._keep)

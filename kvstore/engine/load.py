@@ -1,7 +1,7 @@
 """A load: pinned host blocks on their way into an engine's own tensors, some layers at a time."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kvstore.core.errors import UnavailableError
 from kvstore.engine.core import Core
@@ -12,22 +12,24 @@ _WAIT_SECONDS = 60.0
 
 
 class Load:
-    """Its source is pinned and verified, so it needs neither Redis nor the service."""
+    """Its source is pinned and verified, so it needs neither Redis nor the service.
+
+    `offsets` has the blocks' places in the arena for each shard of one layer group.
+    """
 
     def __init__(
         self,
         core: Core,
         arena: HostBuffer,
-        offsets: Sequence[int],
+        offsets: Mapping[int, Sequence[int]],
         block_ids: Sequence[int],
-        group: int = 0,
         layers_at_once: int | None = None,
         priority: int = 0,
         on_done: Callable[[], None] = lambda: None,
     ) -> None:
         self._core, self._offsets, self._block_ids = core, offsets, block_ids
         self._arena: HostBuffer | None = arena
-        self._group = core.groups[group]
+        self._group = core.groups[min(offsets)]
         self._num_layers = len(self._group.layers)
         self._at_once = min(layers_at_once or self._num_layers, self._num_layers)
         self.priority = priority
@@ -54,23 +56,21 @@ class Load:
         core, first = self._core, self._layers_loaded
         assert self._arena
         layers = range(first, min(first + self._at_once, self._num_layers))
-        batch = slice(
-            self._position,
-            self._position + self._group.batch_blocks * self._num_layers // len(layers),
-        )
-        offsets, block_ids = self._offsets[batch], self._block_ids[batch]
-        self._group.mover.copy(
-            self._arena, offsets, block_ids, to_device=True, after=[self._unused], layers=layers
-        )
+        count = self._group.batch_blocks * self._num_layers // len(layers) // len(self._offsets)
+        batch = slice(self._position, self._position + max(count, 1))
+        ids, after = self._block_ids[batch], [self._unused]
+        for shard, offsets in self._offsets.items():
+            core.groups[shard].mover.copy(
+                self._arena, offsets[batch], ids, to_device=True, after=after, layers=layers
+            )
         self._position = batch.stop
         if self._position < len(self._block_ids):
             return True
         with core.lock:
             self._position, self._layers_loaded = 0, layers.stop
             if layers.stop == self._num_layers:
-                core.counts["written_bytes"] += (
-                    len(self._block_ids) * self._group.mover.pages.block_bytes
-                )
+                blocks = len(self._block_ids) * len(self._offsets)
+                core.counts["written_bytes"] += blocks * self._group.mover.pages.block_bytes
                 self._finish()
             core.lock.notify_all()
         return not self.done()

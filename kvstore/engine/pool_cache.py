@@ -44,7 +44,7 @@ class PoolPlacement:
         core, pool = self._core, self._pool
         core.collect_abandoned()
         self._borrowed, self._position = Claim(Kind.COPY), start
-        wanted = min(stop - start, core.groups[0].batch_blocks)
+        wanted = min(stop - start, max(core.groups[0].batch_blocks // len(core.groups), 1))
         if self.claim.kind is Kind.HINT:
             count = pool.allocate_for_hint(self._borrowed, wanted, self.claim)
         else:
@@ -59,7 +59,7 @@ class PoolPlacement:
         if not borrowed.stale:
             count = len(borrowed.blocks)
             self._pool.publish(borrowed.blocks, self.span.cut(start, start + count))
-            block_bytes = self._core.groups[0].mover.pages.block_bytes
+            block_bytes = sum(each.mover.pages.block_bytes for each in self._core.groups)
             self._core.counts["written_bytes"] += count * block_bytes
         self._pool.release(borrowed)
         if self.claim.kind is Kind.HINT:
@@ -82,13 +82,15 @@ class PoolPlacement:
                 return False
             assert fill.lease
             arena = fill.lease.arena
-            offsets = fill.lease.offsets(0, keys.start - fill.first, keys.stop - fill.first)
+            positions = keys.start - fill.first, keys.stop - fill.first
+            by_shard = [fill.lease.offsets(shard, *positions) for shard in range(len(core.groups))]
             # The blocks' last holders may still have work queued on them.
             after = list(core.streams.latest.values())
         succeeded = False
         try:
             block_ids = self._borrowed.block_ids
-            core.groups[0].mover.copy(arena, offsets, block_ids, to_device=True, after=after)
+            for group, offsets in zip(core.groups, by_shard, strict=True):
+                group.mover.copy(arena, offsets, block_ids, to_device=True, after=after)
             succeeded = True
         finally:
             with core.lock:

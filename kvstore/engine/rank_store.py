@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kvstore.config import CacheConfig
 from kvstore.core.address import Address
@@ -21,6 +22,13 @@ from kvstore.engine.shards import Ticket
 # How long `finish_copies` waits for saves, and then for the copy that cannot be stopped.
 _SAVE_PATIENCE = 0.1
 _COPY_SECONDS = 60.0
+
+
+class Machine(NamedTuple):
+    """Ranks that use one service. Machines are numbered in the order of their ranks."""
+
+    number: int
+    ranks: tuple[int, ...]
 
 
 class RankStore:
@@ -46,31 +54,42 @@ class RankStore:
         groups: Sequence[Group],
         namespaces: tuple[Namespace, ...],
         service: Address | PrivateService,
+        machine: Machine,
+        steps_in_flight: int,
     ) -> None:
         """It may be closed and opened again on other tensors. Earlier copies are still reported."""
-        identity = replace(make_identity(spec, name, groups, False), namespaces=namespaces)
-        self._core = Core(config, groups, identity, service)
-        self.arenas = Arenas(self._core)
+        identity = make_identity(spec, name, groups, False)
+        formers = identity.formers if namespaces == identity.namespaces else {}
+        identity = replace(
+            identity, namespaces=namespaces, formers=formers, local_ranks=machine.ranks
+        )
+        self._core, self._machine = Core(config, groups, identity, service), machine.number
+        # Of the ranks that hold the same bytes, each machine's first saves them.
+        is_first_here = spec.rank == min(machine.ranks)
+        self._saves_shard = [is_first_here or not spec.tp_rank % each.replicas for each in groups]
+        self.arenas = Arenas(self._core, steps_in_flight)
         self._core.attachment.start()
 
     def load(self, name: str, ticket: Ticket, for_hint: bool) -> None:
         """Requests' loads go before hints'."""
         core, self._loads[for_hint, name] = self.core, None
-        if arena := self.arenas.get(ticket.boot_id):
-            copies = enumerate(ticket.copies[shard.namespace_id] for shard in core.shards)
+        if arena := self.arenas.get(ticket.boot_ids[self._machine]):
+            copies = enumerate(ticket.copies[self._machine, x.namespace_id] for x in core.shards)
             loads = self._loads[for_hint, name] = [
-                Load(core, arena, offsets, block_ids, group, priority=int(for_hint))
-                for group, (offsets, block_ids) in copies
+                Load(core, arena, {shard: offsets}, block_ids, priority=int(for_hint))
+                for shard, (offsets, block_ids) in copies
                 if block_ids
             ]
             for load in loads:
                 core.loader.wake(load)
 
-    def save(self, receipt: int, span: Span, block_ids: Sequence[int], group: int | None) -> None:
-        """With no `group`, nothing is copied and the receipt is given at once."""
-        self._saves[receipt] = None
-        if group is not None and self.core.attachment.mode is Mode.ON:
-            save = self._saves[receipt] = Save(self.core, span, block_ids, group=group)
+    def save(
+        self, receipt: int, span: Span, block_ids: Sequence[int], shards: Iterable[int]
+    ) -> None:
+        """If none of the shards is this rank's to save, the receipt is given at once."""
+        self._saves[receipt], shards = None, [each for each in shards if self._saves_shard[each]]
+        if shards and self.core.attachment.mode is Mode.ON:
+            save = self._saves[receipt] = Save(self.core, span, block_ids, shards)
             save.start()
 
     def stop_saves(self, receipts: Iterable[int]) -> None:

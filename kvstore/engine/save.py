@@ -19,43 +19,34 @@ _KEYS_A_REQUEST = 4096
 class Save:
     """Reads the blocks until `done()`. Writing to Redis goes on after that."""
 
-    priority = 0
-
     def __init__(
         self,
         core: Core,
         span: Span,
         block_ids: Sequence[int],
+        shards: Sequence[int],
         on_done: Callable[[int], None] = lambda _: None,
-        group: int = 0,
     ) -> None:
-        """`span` has a key for each of the group's blocks.
+        """The `shards` share their block ids, and `span` has a key for each of those blocks.
 
         `on_done` is told how many leading blocks reached the host, with the lock held.
         """
-        self._core, self._span, self._block_ids, self._on_done = core, span, block_ids, on_done
-        self._shard, self._mover = core.shards[group], core.groups[group].mover
-        # The kernels that write the blocks may only be queued yet.
-        self._written = core.streams.mark()
-        self._position = 0
-        # The next batch's room is asked for before this batch's copy, to hide the round trip.
-        self._next_room: RoomRequest | None = None
-        self._stopped = self._copying = self._done = False
+        self._core, self.started = core, False
+        self._saved: list[int] = []
+        # The parts refer to this and not to us, so a finished save needs no garbage collection.
+        hear = partial(_hear, self._saved, len(shards), on_done)
+        self._parts = [_ShardSave(core, span, block_ids, shard, hear) for shard in shards]
 
     @uninterrupted
     def start(self) -> None:
-        core = self._core
-        with core.lock:
-            core.require_open()
-            core.pending_blocks += len(self._span)
-            core.running[self] = self.stop
-            if self._span.keys and core.attachment.link and len(core.running) <= _MAX_RUNNING:
-                core.saver.wake(self)
-            else:
-                self._finish()
+        with self._core.lock:
+            self._core.require_open()
+            self.started = True
+            for part in self._parts:
+                part.start()
 
     def done(self) -> bool:
-        return self._done
+        return len(self._saved) == len(self._parts)
 
     def wait(self, timeout: float) -> bool:
         with self._core.lock:
@@ -64,6 +55,47 @@ class Save:
     @uninterrupted
     def stop(self) -> None:
         """Drop what has not been copied. It is done at once, or when the running batch is."""
+        for part in self._parts:
+            part.stop()
+
+
+def _hear(saved: list[int], shards: int, on_done: Callable[[int], None], count: int) -> None:
+    saved.append(count)
+    if len(saved) == shards:
+        on_done(min(saved))
+
+
+class _ShardSave:
+    priority = 0
+
+    def __init__(
+        self,
+        core: Core,
+        span: Span,
+        block_ids: Sequence[int],
+        shard: int,
+        on_done: Callable[[int], None],
+    ) -> None:
+        self._core, self._span, self._block_ids, self._on_done = core, span, block_ids, on_done
+        self._shard, self._mover = core.shards[shard], core.groups[shard].mover
+        # The kernels that write the blocks may only be queued yet.
+        self._written = core.streams.mark()
+        self._position = 0
+        # The next batch's room is asked for before this batch's copy, to hide the round trip.
+        self._next_room: RoomRequest | None = None
+        self._stopped = self._copying = self._done = False
+
+    def start(self) -> None:
+        core = self._core
+        core.pending_blocks += len(self._span)
+        core.running[self] = self.stop
+        if self._span.keys and core.attachment.link and len(core.running) <= _MAX_RUNNING:
+            core.saver.wake(self)
+        else:
+            self._finish()
+
+    @uninterrupted
+    def stop(self) -> None:
         with self._core.lock:
             self._stopped = True
             if not self._copying:

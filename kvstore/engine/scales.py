@@ -92,14 +92,15 @@ class Scales:
         `layers` picks some of the rank's. Raises ConfigError if the scales are another model's.
         """
         theirs = self.identity.get("model", spec.model)
-        self._require(_base_name(theirs) == _base_name(spec.model), theirs, spec.model)
+        names = [*spec.names, spec.model]
+        self._require(_base_name(theirs) in map(_base_name, names), theirs, names[0])
         if not (spec.num_kv_heads and spec.head_dim):
             raise ConfigError("kv_scales is checked against the spec's num_kv_heads and head_dim")
         size = self.identity.get("head_dim", str(spec.head_dim))
         self._require(size == str(spec.head_dim), f"heads of {size}", f"of {spec.head_dim}")
         first = self._first_layer(spec)
         numbers = [first + layer for layer in layers or range(spec.num_layers)]
-        if missing := self.absent.intersection(numbers):
+        if missing := [n for n in numbers if n in self.absent or n >= len(self.values)]:
             raise ConfigError(f"{self.source} has none for layer {min(missing)}: {_REMEDY}")
         values, target = self.values[numbers][:, :, self._heads(spec)], dtype_name(dtype)
         if target == "int8" != self.dtype and (values == 1).any():

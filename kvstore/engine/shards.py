@@ -1,13 +1,13 @@
 """The namespaces of all an engine's ranks and layer groups, as its scheduler leases them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from kvstore.client.link import HostLease
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import ceil_div
 from kvstore.core.session import Shard
+from kvstore.engine.joint_lease import AnyLease
 
 
 @dataclass(frozen=True)
@@ -17,36 +17,41 @@ class Ticket:
     It is good for as long as the scheduler holds the lease.
     """
 
-    boot_id: str
-    # For each namespace id: offsets in the arena, and the device blocks that they go to.
-    copies: dict[str, tuple[list[int], list[int]]]
+    # For each machine.
+    boot_ids: list[str]
+    # By machine and namespace id: offsets in the arena, and the device blocks that they go to.
+    copies: dict[tuple[int, str], tuple[list[int], list[int]]]
 
 
 class Shards:
-    def __init__(self, namespaces: Iterable[tuple[int, int, Namespace]], num_ranks: int) -> None:
-        """Each namespace comes after its rank and its layer group."""
-        # Ranks that hold the same KV share a namespace, and one of them stands for all.
-        self._owners: dict[Namespace, tuple[int, int]] = {}
+    def __init__(
+        self, namespaces: Iterable[tuple[int, int, Namespace]], machines: Sequence[int]
+    ) -> None:
+        """Each namespace comes after its rank and its layer group. Each rank has a machine."""
+        # Ranks that hold the same KV share a namespace, and one on each machine stands for all.
+        self._owners: dict[tuple[int, Namespace], tuple[int, int]] = {}
         for rank, group, namespace in namespaces:
-            self._owners.setdefault(namespace, (rank, group))
-        self.num_ranks = num_ranks
-        self.key_size = next(iter(self._owners)).recipe.block_size
+            self._owners.setdefault((machines[rank], namespace), (rank, group))
+        self.namespaces = [namespace for _, namespace in self._owners]
+        self.num_ranks = len(machines)
+        self.key_size = self.namespaces[0].recipe.block_size
         # A hit starts and ends at a multiple of this many keys.
-        self.unit = math.lcm(*(each.reach.stride for each in self._owners))
-        self._reaches = {group: each.reach for each, (_, group) in self._owners.items()}.values()
+        self.unit = math.lcm(*(each.reach.stride for each in self.namespaces))
+        reaches = {group: each.reach for (_, each), (_, group) in self._owners.items()}
+        self._reaches = reaches.values()
         # Then a hit cannot be cut short: it has only the window or the state at its end.
         self.has_windows = any(reach.window for reach in self._reaches)
 
     def of(self, group: int | None = None) -> list[Shard]:
         return [
             Shard(rank, namespace.id)
-            for namespace, (rank, number) in self._owners.items()
+            for (_, namespace), (rank, number) in self._owners.items()
             if group in (None, number)
         ]
 
     def bytes_of(self, keys: int) -> int:
         """What a hit of so many keys pins."""
-        return sum(len(each.reach.needed(keys)) * each.block_bytes for each in self._owners)
+        return sum(len(each.reach.needed(keys)) * each.block_bytes for each in self.namespaces)
 
     def blocks_between(self, start: int, stop: int) -> int:
         """How many device blocks take a hit from `start` keys to `stop`."""
@@ -63,7 +68,7 @@ class Shards:
 
     def ticket(
         self,
-        lease: HostLease,
+        lease: AnyLease,
         start: int,
         keys: range,
         allocated: Callable[[int, slice], list[int]],
@@ -74,11 +79,11 @@ class Shards:
         before a window or a recurrent state.
         """
         copies = {}
-        for shard, (namespace, (_, group)) in enumerate(self._owners.items()):
+        for shard, ((machine, namespace), (_, group)) in enumerate(self._owners.items()):
             stride = namespace.reach.stride
             stop, base = ceil_div(keys.stop, stride), start // stride
             block_ids = allocated(group, slice(keys.start // stride, stop))
             offsets = lease.offsets(shard, stop - len(block_ids) - base, stop - base)
             assert len(offsets) == len(block_ids), "blocks were allocated that were not promised"
-            copies[namespace.id] = offsets, block_ids
-        return Ticket(lease.boot_id, copies)
+            copies[machine, namespace.id] = offsets, block_ids
+        return Ticket(lease.boot_ids, copies)

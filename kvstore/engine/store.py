@@ -54,7 +54,7 @@ class Store(BaseStore):
         core.running[self._hints] = self._hints.release_all
         super().__init__(spec, core)
         link = core.attachment.last_link
-        host_blocks = link.arena_bytes // core.namespace.slot_bytes if link else None
+        host_blocks = link.arena_bytes // core.namespace.slot_bytes // len(groups) if link else None
         self.config = with_block_counts(config, num_blocks, host_blocks)
 
     @property
@@ -121,7 +121,8 @@ class Store(BaseStore):
                     lease._saved = min(lease._saved, start + saved)
                 pool.release(claim)
 
-            save = Save(core, span.cut(start), [block.slot for block in blocks], on_done)
+            block_ids = [block.slot for block in blocks]
+            save = Save(core, span.cut(start), block_ids, core.shards_of(0), on_done)
             claim.revoke, lease._saved = save.stop, len(span)
             pool.share(claim, blocks)
             save.start()
@@ -154,7 +155,7 @@ class Store(BaseStore):
             return len(self._pool.table.match(keys))
 
     def _gauges(self) -> dict[str, int]:
-        pool, size = self._pool, self._core.groups[0].mover.pages.block_bytes
+        pool, size = self._pool, sum(each.mover.pages.block_bytes for each in self._core.groups)
         return super()._gauges() | {
             "capacity_bytes": pool.num_blocks * size,
             "used_bytes": pool.num_used * size,

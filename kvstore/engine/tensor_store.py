@@ -124,9 +124,7 @@ class TensorStore(BaseStore):
                 offsets = self._offsets(hit, group, start, len(ids))
                 if ids and hit._lease:
                     arena = hit._lease.arena
-                    load = Load(
-                        core, arena, offsets, ids, group, layers_at_once, priority, hit._end_load
-                    )
+                    load = Load(core, arena, offsets, ids, layers_at_once, priority, hit._end_load)
                     hit._start_load(load)
             return Loading(load, self.spec.num_layers)
         except KeyboardInterrupt:
@@ -147,19 +145,19 @@ class TensorStore(BaseStore):
             each = f" of {reach.stride} keys each" if reach.stride > 1 else ""
             raise ValueError(f"there are {len(span)} keys for {len(ids)} blocks{each}")
         span = reach.chain(span) if core.attachment.mode is Mode.ON else Span([])
-        save = Save(core, span, ids, group=group)
+        save = Save(core, span, ids, core.shards_of(group))
         saving = Saving(save)
         try:
             save.start()
         except KeyboardInterrupt:
             # The caller gets nothing to wait on, and may reuse the blocks at once.
-            if save in core.running:
+            if save.started:
                 saving.cancel()
             raise
         return saving
 
-    def _offsets(self, hit: Hit, group: int, start: int | None, count: int) -> list[int]:
-        """Where in the arena the hit has these blocks."""
+    def _offsets(self, hit: Hit, group: int, start: int | None, count: int) -> dict[int, list[int]]:
+        """Where in the arena the hit has these blocks, for each of the group's shards."""
         self._core.require_open()
         if not isinstance(hit, Hit) or hit._core is not self._core or hit._released:
             raise ValueError("load needs a hit from this store that has not been released")
@@ -169,13 +167,16 @@ class TensorStore(BaseStore):
             raise ValueError(
                 f"the hit has blocks {held.start} to {held.stop}, not {start} to {start + count}"
             )
-        return hit._lease.offsets(group, start, start + count) if count and hit._lease else []
+        lease, shards = hit._lease, self._core.shards_of(group)
+        return (
+            {n: lease.offsets(n, start, start + count) for n in shards} if count and lease else {}
+        )
 
     def _check_ids(self, block_ids: Iterable[int], group: int) -> list[int]:
-        self._core.reach_of(group)
+        shard = self._core.shards_of(group)[0]
         tolist = getattr(block_ids, "tolist", None)
         ids = list(map(operator.index, tolist() if tolist else block_ids))
-        num_blocks = self._core.groups[group].mover.pages.num_blocks
+        num_blocks = self._core.groups[shard].mover.pages.num_blocks
         if ids and not 0 <= min(ids) <= max(ids) < num_blocks:
             raise ValueError(
                 f"block ids run from 0 to {num_blocks - 1}, not {min(ids)} to {max(ids)}"

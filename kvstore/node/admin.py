@@ -1,5 +1,6 @@
 """What operators do to a running service."""
 
+import asyncio
 import hashlib
 import logging
 from collections import Counter
@@ -11,9 +12,10 @@ from kvstore.core.index import Block, Table
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
+from kvstore.core.text import check_name
 from kvstore.core.tiers import LowerTier
 from kvstore.core.turns import Callers, Place
-from kvstore.node.engines import Target
+from kvstore.node.engines import Engine, Target
 from kvstore.node.fetch import Query
 from kvstore.node.hint import Hint
 from kvstore.node.node import Node
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 _MAX_PIN_SECONDS = 366 * 86400
 _MAX_PINS = 4096
 _BAD_KEYS_NAMED = 100
+_NAMING_SECONDS = 10.0
 _SETTING_OF = {"disk": "disk_path", "remote": "redis_url"}
 
 
@@ -90,6 +93,26 @@ def unpin(node: Node, name: str) -> None:
         raise NotFoundError(f"there is no pin {name!r}: `kvstore status` lists them")
 
 
+async def name_weights(node: Node, engines: Sequence[Engine], name: str) -> None:
+    """Raises if any engine has not taken the name. The others keep it."""
+    answers, problems = {}, []
+    for engine in engines:
+        if scheduler := node.engines.schedulers.get(engine.name):
+            answers[engine.name] = scheduler.name_weights(check_name(name))
+        else:
+            problems.append(f"{engine.name!r} has no scheduler attached, as a vLLM engine has")
+    if answers:
+        await asyncio.wait(answers.values(), timeout=_NAMING_SECONDS)
+    for engine_name, answer in answers.items():
+        if not answer.done():
+            raise UnavailableError(f"engine {engine_name!r} does not answer, and may yet take it")
+        if answer.result():
+            problems.append(f"{engine_name!r} {answer.result()}")
+    if problems:
+        others = ". The others took the name" if len(problems) < len(engines) else ""
+        raise ConflictError(f"engine {'. Engine '.join(problems)}{others}")
+
+
 async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) -> dict[str, int]:
     """From the bottom up, so that no tier is refilled from one that is still to be cleared."""
     await _check_exists(node, namespace_id)
@@ -103,6 +126,10 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
         values = on_disk = 0
         if node.lower.remote and "remote" in tiers:
             values = await _clear_lower(node, node.lower.remote, namespace_id)
+            # Or their blocks would still be hits in this namespace.
+            for namespace, formers in list(node.lower.formers.items()):
+                for former in formers if namespace.id == namespace_id else ():
+                    values += await node.lower.remote.erase(former.id)
         try:
             if node.lower.disk and "disk" in tiers:
                 on_disk = await _clear_lower(node, node.lower.disk, namespace_id)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvstore.core.errors import ConflictError, NotFoundError, UnavailableError
-from kvstore.core.keys import Recipe
+from kvstore.core.keys import Recipe, Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.results import Reason
-from kvstore.core.session import Order
+from kvstore.core.session import Hits, Identity, Order
 from kvstore.core.text import suggest
 from kvstore.node.agreement import Agreement
 
@@ -18,6 +18,8 @@ from kvstore.node.agreement import Agreement
 DEVICE_PATIENCE = 0.25
 MAX_ADAPTERS = 4096
 _MAX_ADAPTER_TEXT = 8192
+# Each costs a miss one more question to Redis.
+_MAX_FORMERS = 4
 
 
 @dataclass
@@ -45,6 +47,10 @@ class RankControl(Protocol):
 
     def count_device(self, keys: Sequence[bytes]) -> asyncio.Future[int]: ...
     def order(self, order: Order, on_progress: Callable[[Progress], None]) -> None: ...
+    def find_elsewhere(self, span: Span, timeout: float) -> asyncio.Future[Hits]: ...
+    def name_weights(self, name: str) -> asyncio.Future[str]:
+        """The future gives why the engine will not take the name, or nothing."""
+
     def end_order(self, order_id: str, release: bool) -> None: ...
     def clear_pool(self) -> None: ...
     def rank_replaced(self) -> None: ...
@@ -55,9 +61,13 @@ class RankControl(Protocol):
 @dataclass(eq=False)
 class Rank:
     number: int
-    namespaces: Sequence[Namespace]
+    identity: Identity
     control: RankControl
     gauges: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def namespaces(self) -> Sequence[Namespace]:
+        return self.identity.namespaces
 
 
 class Engine:
@@ -72,7 +82,23 @@ class Engine:
 
     @property
     def is_whole(self) -> bool:
-        return len(self.ranks) == self.num_ranks
+        """Whether all the ranks that use this service are attached."""
+        return len(self.ranks) + self.remote_ranks == self.num_ranks
+
+    @property
+    def remote_ranks(self) -> int:
+        """How many are on other machines, with services of their own."""
+        here = {number for rank in self.ranks.values() for number in rank.identity.local_ranks}
+        return self.num_ranks - len({*here, *self.ranks}) if here else 0
+
+    @property
+    def identity(self) -> Identity:
+        return self.ranks[min(self.ranks)].identity
+
+    @property
+    def model_names(self) -> list[str]:
+        """The usual one comes first."""
+        return list(dict.fromkeys([*self.identity.model_names, self.namespaces[0].model]))
 
     @property
     def namespaces(self) -> list[Namespace]:
@@ -82,8 +108,9 @@ class Engine:
 
     def require_whole(self) -> None:
         if not self.is_whole:
+            expected = self.num_ranks - self.remote_ranks
             raise UnavailableError(
-                f"engine {self.name!r} has {len(self.ranks)} of its {self.num_ranks} ranks attached"
+                f"engine {self.name!r} has {len(self.ranks)} of its {expected} ranks attached"
             )
 
     def note_adapter(self, name: str, path: str, revision: str) -> None:
@@ -115,8 +142,9 @@ class Engines:
 
     def attach(self, name: str, num_ranks: int, has_device_pool: bool, rank: Rank) -> Engine:
         engine = self.by_name.get(name) or Engine(name, num_ranks, has_device_pool)
-        if not 0 <= rank.number < num_ranks:
-            raise ValueError(f"rank {rank.number} is not one of {num_ranks}")
+        for number in (rank.number, *rank.identity.local_ranks):
+            if not 0 <= number < num_ranks:
+                raise ValueError(f"rank {number} is not one of {num_ranks}")
         if rank.number in engine.ranks:
             raise ConflictError(
                 f"rank {rank.number} of an engine named {name!r} is attached already:"
@@ -152,10 +180,22 @@ class Engines:
         return self.by_name[name]
 
     def running(self, model: str) -> list[Engine]:
-        models = {engine: engine.namespaces[0].model for engine in self.by_name.values()}
-        if model not in models.values():
-            raise NotFoundError(f"no engine runs {model!r}{suggest(model, models.values())}")
-        return [engine for engine in models if models[engine] == model]
+        names = {engine: engine.model_names for engine in self.by_name.values()}
+        if found := [engine for engine in names if model in names[engine]]:
+            return found
+        known = {name for each in names.values() for name in each}
+        raise NotFoundError(f"no engine runs {model!r}{suggest(model, known)}")
+
+    def former_namespaces(self) -> dict[Namespace, list[Namespace]]:
+        """Engines that share a namespace today may each have had another name."""
+        formers: dict[Namespace, list[Namespace]] = {}
+        for rank in self.all_ranks():
+            for namespace in rank.namespaces:
+                if former := rank.identity.formers.get(namespace.id):
+                    known = formers.setdefault(namespace, [])
+                    if former not in known and len(known) < _MAX_FORMERS:
+                        known.append(former)
+        return formers
 
     def device_owners(self, engine: Engine) -> list[RankControl]:
         """Its ranks if they have our pool, or else its scheduler, if it has one."""

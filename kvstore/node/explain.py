@@ -61,6 +61,11 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
         findings += _disk_findings(node.lower.disk.status(), node.stats)
     if ours.private:
         findings.append("The engine's namespace is private, so it shares blocks with no other.")
+    if any(engine.remote_ranks for engine in target.engines):
+        findings.append(
+            "This covers the ranks on this machine. The hit is the shortest over all the engine's"
+            " machines, so ask their services too."
+        )
     if len(findings) == 1 and span.keys and not shortest["num_blocks"]:
         findings.append(
             "No other namespace holds it. It was never saved, has been evicted, or was saved with"
@@ -73,6 +78,7 @@ async def _neighbours(
     node: Node, target: Target, prompt: Prompt, ours: Namespace, our_tokens: int
 ) -> list[dict[str, Any]]:
     known = {*await stored_namespaces(node), *node.host.tables} - {*target.namespaces}
+    known -= {former for each in target.namespaces for former in node.lower.formers.get(each, ())}
     nearest = sorted(
         known, key=lambda ns: (ns.model != ours.model, len(ours.differences(ns)), ns.id)
     )
@@ -101,8 +107,8 @@ async def _measure(node: Node, namespace: Namespace, span: Span) -> dict[str, An
     held = bytes(key in in_host for key in keys)
     host_blocks = longest_hit([reach], [held], len(span))
     disk_blocks = 0
-    for tier in () if namespace.private else node.lower.tiers:
-        below = bytes(map(bool, await tier.has(namespace, keys, Place())))
+    for tier, name in () if namespace.private else node.lower.sources(namespace):
+        below = bytes(map(bool, await tier.has(name, keys, Place())))
         held = bytes(map(or_, held, below))
         if tier is node.lower.disk:
             disk_blocks = longest_hit([reach], [below], len(span))

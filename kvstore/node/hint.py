@@ -12,6 +12,7 @@ from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Order
+from kvstore.node.elsewhere import WarmElsewhere
 from kvstore.node.engines import Progress, RankControl
 from kvstore.node.fetch import Fetch, Query
 from kvstore.node.holds import Chains, is_cleared
@@ -25,11 +26,21 @@ _HOST_FALLBACK_SECONDS = 0.05
 
 
 class Hint:
-    """Its blocks stay pinned in host memory for `hint_ttl`, or go to `keep` if that is given."""
+    """Its blocks stay pinned in host memory for `hint_ttl`, or go to `keep` if that is given.
+
+    With `everywhere`, it also reaches the host memory of the engine's other machines.
+    """
 
     def __init__(
-        self, node: Node, name: str, query: Query, keep: Callable[[Chains], None] | None = None
+        self,
+        node: Node,
+        name: str,
+        query: Query,
+        keep: Callable[[Chains], None] | None = None,
+        everywhere: bool = False,
     ) -> None:
+        self._everywhere = everywhere and any(each.remote_ranks for each in query.target.engines)
+        self._elsewhere: WarmElsewhere | None = None
         self._node, self.name, self._query, self._keep = node, name, query, keep
         target, span = query.target, query.span
         # A repeated id must come with the same prompt.
@@ -94,6 +105,8 @@ class Hint:
             owner.end_order(self.name, release)
         if self._fetch:
             self._fetch.stop(Reason.CANCELLED)
+        if self._elsewhere:
+            self._elsewhere.end(Reason.CANCELLED, release)
         if self._reports_due and not self._reports_due.expired():
             soon = asyncio.get_running_loop().time() + _CANCEL_SECONDS
             self._reports_due.reschedule(min(soon, self._reports_due.when() or soon))
@@ -157,10 +170,12 @@ class Hint:
             return Progress(reason=Reason.CANCELLED)
         holds = self._node.holds
         holds.hints.expect(self.name, fetch.span.keys)
+        others = self._warm_other_machines()
         try:
-            while not fetch.reason:
+            while not (fetch.reason and all(part.reason for part in others)):
                 if watched:
-                    self._set_state("host", _progress_of(fetch))
+                    progress = _shortest([_progress_of(fetch), *others])
+                    self._set_state("host", replace(progress, reason=None))
                 await self._changed.wait()
         finally:
             awaits_request = holds.hints.drop(self.name) and not self._released
@@ -172,7 +187,20 @@ class Hint:
             self._keep(chains)
         elif awaits_request:
             holds.add_hint(self.name, chains, self._node.config.hint_ttl)
-        return _progress_of(fetch)
+        return _shortest([_progress_of(fetch), *others])
+
+    def _warm_other_machines(self) -> list[Progress]:
+        """Their parts, which are kept up to date."""
+        if not self._everywhere or self._cancelled or self._node.mode is Mode.OFF:
+            return []
+        # No caller's id has a character that cannot be printed.
+        node, query, name = self._node, self._query, f"{self.name}\0elsewhere"
+        priority, ttl = query.place.priority, node.config.hint_ttl
+        order = Order(
+            name, query.span, Prompt(), self._deadline, priority, ttl, to_other_machines=True
+        )
+        self._elsewhere = WarmElsewhere(node.engines, query.target, order, self._notify)
+        return self._elsewhere.parts
 
     def _set_state(self, tier: str, part: Progress, detail: str = "") -> None:
         below = max(part.num_blocks - part.from_device, 0)

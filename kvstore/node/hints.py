@@ -46,7 +46,7 @@ class Hints:
                 f"a prefetch to the device needs one engine, but {len(target.engines)} match:"
                 " name the engine"
             )
-        hint = Hint(node, name, query)
+        hint = Hint(node, name, query, everywhere=True)
         self._forget_old()
         if first := self._by_name.get(name):
             if first.identity != hint.identity:
@@ -54,7 +54,8 @@ class Hints:
             return first
         # One that host memory can answer ends at once, and needs no seat.
         is_crowded = self._seats.is_full(len(query.span)) or node.seats.is_full()
-        if for_device or not (is_crowded and node.host_has(target.namespaces, query.span)):
+        needs_engine = for_device or any(engine.remote_ranks for engine in target.engines)
+        if needs_engine or not (is_crowded and node.host_has(target.namespaces, query.span)):
             self._seat(hint, query.place)
         self._by_name[name] = hint
         task = node.tasks.start(hint.run(for_device))

@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 from weakref import WeakSet
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
@@ -15,6 +14,7 @@ from kvstore.core.keys import Span
 from kvstore.core.memory import check_budget
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
+from kvstore.core.session import Hits
 from kvstore.core.stats import Stats
 from kvstore.core.text import format_size
 from kvstore.core.turns import Callers, Party, Place, Seats
@@ -37,14 +37,6 @@ WRITE_PATIENCE = 0.5
 # What callers' namespaces may take of our own memory: their descriptions, and this much for each.
 _NAMESPACE_BUDGET = 64 << 20
 _NAMESPACE_OVERHEAD = 1024
-
-
-class Hits(NamedTuple):
-    """The longest hit that all of some namespaces can serve: from any tiers, and from one alone."""
-
-    num_blocks: int
-    host_blocks: int
-    disk_blocks: int
 
 
 class Node:
@@ -223,6 +215,10 @@ class Node:
             self.fetcher.abandon(lambda _: True)
         for rank in self.engines.all_ranks():
             rank.control.send_settings(mode)
+
+    def note_change_of_engines(self) -> None:
+        self.lower.formers = self.engines.former_namespaces()
+        self.forget_idle_namespaces()
 
     def forget_idle_namespaces(self) -> None:
         in_use = {each for rank in self.engines.all_ranks() for each in rank.namespaces}

@@ -10,14 +10,14 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import EVERY_BLOCK
 from kvstore.core.results import PrefetchResult, Reason
-from kvstore.core.session import Identity
+from kvstore.core.session import Hits, Identity
 from kvstore.core.stats import TIER_COUNTS, TIER_GAUGES
 from kvstore.core.text import check_name
 from kvstore.node.agreement import Verdict
 from kvstore.node.engines import MAX_ADAPTERS, Engine, Rank, RankControl
 from kvstore.node.fetch import Fetch, Query
 from kvstore.node.hint import Hint
-from kvstore.node.node import Hits, Node
+from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
 from kvstore.node.tracking import DiskTracker, HostTracker
 
@@ -30,6 +30,8 @@ class Session:
     def __init__(self, node: Node, control: RankControl) -> None:
         self._node, self._control = node, control
         self.engine_name = ""
+        # A scheduler's: those that it has told its ranks to move to.
+        self._coming: Sequence[Namespace] = ()
         self._member: tuple[Engine, Rank] | None = None
         self._fetches: dict[int, Fetch] = {}
         self._hints: dict[int, Hint] = {}
@@ -43,28 +45,31 @@ class Session:
         number, namespaces = identity.rank, identity.namespaces
         name = self.engine_name = check_name(identity.engine)
         if number is None:
-            self._node.engines.schedulers[name] = self._control
+            self._node.engines.schedulers[name], self._coming = self._control, namespaces
             return
         if not namespaces:
             raise ValueError("a rank has a namespace")
         for namespace in namespaces:
             self._node.check_fits(namespace)
+            former = identity.formers.get(namespace.id, namespace)
+            if _storage(former) != _storage(namespace):
+                raise ValueError("a former namespace must have the same keys and size of block")
         if self._member:
-            self._member[1].namespaces = namespaces
+            self._member[1].identity = identity
         else:
-            rank = Rank(number, namespaces, self._control)
+            rank = Rank(number, identity, self._control)
             engines, num_ranks = self._node.engines, identity.num_ranks
             self._member = engines.attach(name, num_ranks, identity.has_device_pool, rank), rank
             ids = ", ".join(namespace.id for namespace in namespaces)
             log.info("engine %r attached rank %d, in namespace %s", name, number, ids)
         for namespace in namespaces:
             self._node.host.table(namespace)
-        self._node.forget_idle_namespaces()
+        self._node.note_change_of_engines()
 
     def namespace_of(self, number: int, expected_id: str) -> Namespace:
         """Refused unless that rank is attached to this boot, and so has mapped this arena."""
         rank = self._node.engines.named(self.engine_name).ranks.get(number)
-        for namespace in rank.namespaces if rank else ():
+        for namespace in (*rank.namespaces, *self._coming) if rank else ():
             if namespace.id == expected_id:
                 return namespace
         raise ConflictError(f"rank {number} is not attached in namespace {expected_id}")
@@ -196,7 +201,7 @@ class Session:
             del self._node.engines.schedulers[self.engine_name]
         if self._member:
             self._node.engines.detach(*self._member)
-            self._node.forget_idle_namespaces()
+            self._node.note_change_of_engines()
             log.info("engine %r detached rank %d", self.engine_name, self._member[1].number)
 
     async def _reserve(self, lease_id: int, namespace: Namespace, span: Span) -> Reservation | None:
@@ -219,3 +224,7 @@ class Session:
 
     def _hint_name(self, lease_id: int | str) -> str:
         return f"{id(self):x}/{lease_id}"
+
+
+def _storage(namespace: Namespace) -> object:
+    return namespace.block_bytes, namespace.recipe, namespace.reach, namespace.private

@@ -65,9 +65,13 @@ class Survey:
         await asyncio.gather(*(self._ask_for_prefix(lower, each, place, on_news) for each in full))
         limit = self._longest(full)
         # The last window is the likeliest, and spares asking about every block.
-        for last, tier in product((True, False), lower.tiers):
-            if windowed and self.hit < limit:
-                asked = (self._ask_for_blocks(tier, each, place, limit, last) for each in windowed)
+        for last, sources in product((True, False), zip_longest(*map(lower.sources, windowed))):
+            if self.hit < limit:
+                asked = (
+                    self._ask_for_blocks(source, each, place, limit, last)
+                    for each, source in zip(windowed, sources, strict=True)
+                    if source
+                )
                 await asyncio.gather(*asked)
 
     def _longest(self, namespaces: Sequence[Namespace]) -> int:
@@ -91,11 +95,17 @@ class Survey:
                 on_news()
 
     async def _ask_for_blocks(
-        self, lower: LowerTier, namespace: Namespace, place: Place, limit: int, last_window: bool
+        self,
+        source: tuple[LowerTier, Namespace],
+        namespace: Namespace,
+        place: Place,
+        limit: int,
+        last_window: bool,
     ) -> None:
+        tier, name = source
         chain, held = self._chains[namespace], self._held[namespace]
         needed = self._reaches[namespace].needed(limit)
         lacking = [at for at in (needed if last_window else range(needed.start)) if not held[at]]
-        found = await lower.has(namespace, [chain[at] for at in lacking], place)
+        found = await tier.has(name, [chain[at] for at in lacking], place)
         for at, is_held in zip(lacking, found, strict=True):
             held[at] = bool(is_held)

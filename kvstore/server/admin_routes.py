@@ -5,6 +5,7 @@ from typing import Any
 
 from kvstore.core.checks import result
 from kvstore.core.mode import Mode
+from kvstore.core.text import check_name
 from kvstore.node import admin
 from kvstore.node.explain import explain
 from kvstore.node.node import Node
@@ -51,6 +52,16 @@ class AdminRoutes:
         previous = convert.MODE_TO_WIRE[self._node.mode]
         self._node.set_mode(convert.MODE_FROM_WIRE[request.mode])
         return pb.SetModeResponse(previous=previous, mode=request.mode)
+
+    async def NameWeights(self, request: pb.NameWeightsRequest, _: Any) -> pb.NameWeightsResponse:
+        # Engines that have been reset differ in their namespaces, so they make no one target.
+        engines, target = self._node.engines, request.target
+        if not (target.engine or target.model):
+            raise ValueError("name an engine or a model")
+        check_name(target.engine or target.model)
+        chosen = [engines.named(target.engine)] if target.engine else engines.running(target.model)
+        await admin.name_weights(self._node, chosen, request.name)
+        return pb.NameWeightsResponse(engines=[engine.name for engine in chosen])
 
     async def Verify(self, request: pb.VerifyRequest, context: Any) -> None:
         tiers = [convert.TIER_FROM_WIRE.get(tier, "") for tier in request.tiers]

@@ -6,6 +6,7 @@ from typing import Any
 from kvstore.core.text import check_name
 from kvstore.core.turns import Callers, Place
 from kvstore.node.devices import DeviceCount
+from kvstore.node.elsewhere import FindElsewhere
 from kvstore.node.fetch import Query
 from kvstore.node.hints import Hints
 from kvstore.node.node import Node
@@ -29,7 +30,9 @@ class CacheRoutes:
         prompt, span = await resolve(self._node, target, prompt_from_wire(request.prompt))
         on_device = DeviceCount(self._node, target, prompt, span)
         timeout = max(deadline - time.monotonic(), 0)
+        elsewhere = FindElsewhere(self._node.engines, target, span, timeout)
         hits = await self._node.lookup(target.namespaces, span, timeout)
+        hits = await elsewhere.shorten(hits, deadline - time.monotonic())
         return pb.LookupResponse(
             **hits._asdict(),
             device_blocks=await on_device.result(deadline - time.monotonic()),

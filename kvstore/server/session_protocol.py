@@ -1,6 +1,7 @@
 """The service's end of an engine session."""
 
 import asyncio
+import itertools
 import logging
 import socket
 import time
@@ -14,13 +15,13 @@ from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.results import PrefetchResult, Reason
-from kvstore.core.session import Identity, Order
+from kvstore.core.session import Hits, Identity, Order
 from kvstore.core.turns import Place
 from kvstore.core.version import __version__
 from kvstore.node.engines import DEVICE_PATIENCE, Progress, Target
 from kvstore.node.fetch import Fetch, Query
 from kvstore.node.hints import Hints
-from kvstore.node.node import Hits, Node
+from kvstore.node.node import Node
 from kvstore.node.reservation import Reservation
 from kvstore.node.session import Session
 from kvstore.node.targets import engine_target
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 # An engine that has left this much unread is paused, and gets no more orders.
 _MAX_UNREAD_BYTES = 16 << 20
+_MAX_QUESTIONS = 4096
+_MAX_NAMES, _MAX_NAME_LENGTH = 16, 4096
 
 
 class SessionProtocol(asyncio.Protocol):
@@ -38,9 +41,11 @@ class SessionProtocol(asyncio.Protocol):
 
     def __init__(self, node: Node, hints: Hints) -> None:
         self._node, self._hints = node, hints
-        self.takes_orders = self._counts_device = False
+        self.takes_orders = self._counts_device = self._answers_questions = False
         # The CountDevice messages that have no answer yet, each with when it was sent.
         self._questions: deque[tuple[float, asyncio.Future[int]]] = deque()
+        self._awaited: dict[int, Callable[[pb.Answer], None]] = {}
+        self._question_numbers = itertools.count()
         self._session = Session(node, self)
         self._frames: framing.Frames | None = framing.Frames()
         self._orders: dict[str, Callable[[Progress], None]] = {}
@@ -66,6 +71,8 @@ class SessionProtocol(asyncio.Protocol):
         self._session.close()
         while self._orders:
             self._orders.popitem()[1](Progress(reason=Reason.MISS))
+        while self._awaited:
+            self._awaited.popitem()[1](pb.Answer(refusal="has gone"))
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -105,6 +112,7 @@ class SessionProtocol(asyncio.Protocol):
             priority=order.priority,
             pin_seconds=order.pin_seconds,
             advised=order.advised,
+            to_other_machines=order.to_other_machines,
             prompt=convert.prompt_to_wire(order.prompt),
         )
         self._send(0, order=message)
@@ -112,6 +120,25 @@ class SessionProtocol(asyncio.Protocol):
     def end_order(self, order_id: str, release: bool) -> None:
         if self._transport.get_write_buffer_size() <= 2 * _MAX_UNREAD_BYTES:
             self._send(0, end_order=pb.EndOrder(order_id=order_id, release=release))
+
+    def find_elsewhere(self, span: Span, timeout: float) -> asyncio.Future[Hits]:
+        find = pb.Find(span=convert.span_to_wire(span), timeout_seconds=timeout)
+        return self._ask(lambda answer: convert.hits_from_wire(answer.found), find=find)
+
+    def name_weights(self, name: str) -> asyncio.Future[str]:
+        return self._ask(lambda answer: answer.refusal, weights_name=name)
+
+    def _ask(self, read: Callable[[pb.Answer], Any], **about: Any) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        if not self._answers_questions:
+            future.set_result(read(pb.Answer(refusal="runs an older kvstore")))
+        elif self.is_behind or len(self._awaited) >= _MAX_QUESTIONS:
+            future.set_result(read(pb.Answer(refusal="is not responding")))
+        else:
+            number = next(self._question_numbers)
+            self._awaited[number] = lambda answer: future.set_result(read(answer))
+            self._send(0, question=pb.Question(number=number, **about))
+        return future
 
     def clear_pool(self) -> None:
         self._send(0, clear_pool=pb.ClearPool())
@@ -144,11 +171,8 @@ class SessionProtocol(asyncio.Protocol):
 
     def _on_attach(self, request_id: int, attach: pb.Attach) -> None:
         framing.check_protocol(attach.protocol, attach.protocol, attach.version, "the engine")
-        rank = attach.rank if attach.HasField("rank") else None
-        namespaces = tuple(Namespace(each.fields) for each in attach.namespaces)
-        self._session.attach(
-            Identity(attach.engine, attach.num_ranks, rank, namespaces, attach.has_device_pool)
-        )
+        self._session.attach(_identity(attach))
+        self._answers_questions = attach.answers_questions
         self.takes_orders, self._counts_device = attach.has_device_pool, attach.counts_device
         self.send_settings(self._node.mode, request_id)
 
@@ -232,6 +256,9 @@ class SessionProtocol(asyncio.Protocol):
     def _on_device_counted(self, _: int, counted: pb.DeviceCounted) -> None:
         self._questions.popleft()[1].set_result(counted.num_blocks)
 
+    def _on_answer(self, _: int, answer: pb.Answer) -> None:
+        self._awaited.pop(answer.number)(answer)
+
     def _on_advise(self, _: int, advise: pb.Advise) -> None:
         self._node.returns.release(advise.released)
         if advise.HasField("advice"):
@@ -286,6 +313,20 @@ class SessionProtocol(asyncio.Protocol):
     def _send(self, request_id: int, **body: Any) -> None:
         if not self._transport.is_closing():
             self._transport.write(framing.frame(pb.ServiceMessage(id=request_id, **body)))
+
+
+def _identity(attach: pb.Attach) -> Identity:
+    return Identity(
+        attach.engine,
+        attach.num_ranks,
+        attach.rank if attach.HasField("rank") else None,
+        tuple(Namespace(each.fields) for each in attach.namespaces),
+        attach.has_device_pool,
+        {name: Namespace(each.fields) for name, each in attach.former_namespaces.items()},
+        tuple(name[:_MAX_NAME_LENGTH] for name in attach.model_names[:_MAX_NAMES]),
+        attach.tokenizer[:_MAX_NAME_LENGTH],
+        tuple(attach.local_ranks),
+    )
 
 
 def _fetched(state: Fetch | PrefetchResult, from_lower: int) -> pb.Fetched:

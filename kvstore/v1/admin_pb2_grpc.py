@@ -60,6 +60,11 @@ class AdminServiceStub(object):
                 request_serializer=kvstore_dot_v1_dot_admin__pb2.SetModeRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_admin__pb2.SetModeResponse.FromString,
                 _registered_method=True)
+        self.NameWeights = channel.unary_unary(
+                '/kvstore.v1.AdminService/NameWeights',
+                request_serializer=kvstore_dot_v1_dot_admin__pb2.NameWeightsRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_admin__pb2.NameWeightsResponse.FromString,
+                _registered_method=True)
         self.Verify = channel.unary_stream(
                 '/kvstore.v1.AdminService/Verify',
                 request_serializer=kvstore_dot_v1_dot_admin__pb2.VerifyRequest.SerializeToString,
@@ -117,6 +122,14 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def NameWeights(self, request, context):
+        """Names the weights that engines have had since a reset, so that they share blocks again.
+        FAILED_PRECONDITION if one of them cannot take the name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Verify(self, request, context):
         """Reads the values on disk or in Redis and checks their checksums, reporting as it goes.
         """
@@ -165,6 +178,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.SetMode,
                     request_deserializer=kvstore_dot_v1_dot_admin__pb2.SetModeRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_admin__pb2.SetModeResponse.SerializeToString,
+            ),
+            'NameWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.NameWeights,
+                    request_deserializer=kvstore_dot_v1_dot_admin__pb2.NameWeightsRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_admin__pb2.NameWeightsResponse.SerializeToString,
             ),
             'Verify': grpc.unary_stream_rpc_method_handler(
                     servicer.Verify,
@@ -318,6 +336,33 @@ class AdminService(object):
             '/kvstore.v1.AdminService/SetMode',
             kvstore_dot_v1_dot_admin__pb2.SetModeRequest.SerializeToString,
             kvstore_dot_v1_dot_admin__pb2.SetModeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def NameWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.AdminService/NameWeights',
+            kvstore_dot_v1_dot_admin__pb2.NameWeightsRequest.SerializeToString,
+            kvstore_dot_v1_dot_admin__pb2.NameWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

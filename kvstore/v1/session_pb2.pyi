@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EngineMessage(_message.Message):
-    __slots__ = ("id", "attach", "find", "fetch", "stop", "drop", "reserve", "commit", "vote", "order_progress", "heartbeat", "track", "device_counted", "advise")
+    __slots__ = ("id", "attach", "find", "fetch", "stop", "drop", "reserve", "commit", "vote", "order_progress", "heartbeat", "track", "device_counted", "advise", "answer")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     FIND_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class EngineMessage(_message.Message):
     TRACK_FIELD_NUMBER: _ClassVar[int]
     DEVICE_COUNTED_FIELD_NUMBER: _ClassVar[int]
     ADVISE_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
     id: int
     attach: Attach
     find: Find
@@ -36,10 +37,11 @@ class EngineMessage(_message.Message):
     track: Track
     device_counted: DeviceCounted
     advise: Advise
-    def __init__(self, id: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., order_progress: _Optional[_Union[OrderProgress, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., track: _Optional[_Union[Track, _Mapping]] = ..., device_counted: _Optional[_Union[DeviceCounted, _Mapping]] = ..., advise: _Optional[_Union[Advise, _Mapping]] = ...) -> None: ...
+    answer: Answer
+    def __init__(self, id: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., order_progress: _Optional[_Union[OrderProgress, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., track: _Optional[_Union[Track, _Mapping]] = ..., device_counted: _Optional[_Union[DeviceCounted, _Mapping]] = ..., advise: _Optional[_Union[Advise, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
 
 class ServiceMessage(_message.Message):
-    __slots__ = ("id", "welcome", "refusal", "settings", "found", "fetched", "reserved", "written", "agreed", "order", "end_order", "clear_pool", "rank_replaced", "tracked", "evicted", "count_device")
+    __slots__ = ("id", "welcome", "refusal", "settings", "found", "fetched", "reserved", "written", "agreed", "order", "end_order", "clear_pool", "rank_replaced", "tracked", "evicted", "count_device", "question")
     ID_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +58,7 @@ class ServiceMessage(_message.Message):
     TRACKED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     COUNT_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
     id: int
     welcome: Welcome
     refusal: Refusal
@@ -72,7 +75,8 @@ class ServiceMessage(_message.Message):
     tracked: Tracked
     evicted: Evicted
     count_device: CountDevice
-    def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., fetched: _Optional[_Union[Fetched, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., end_order: _Optional[_Union[EndOrder, _Mapping]] = ..., clear_pool: _Optional[_Union[ClearPool, _Mapping]] = ..., rank_replaced: _Optional[_Union[RankReplaced, _Mapping]] = ..., tracked: _Optional[_Union[Tracked, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., count_device: _Optional[_Union[CountDevice, _Mapping]] = ...) -> None: ...
+    question: Question
+    def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., fetched: _Optional[_Union[Fetched, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., end_order: _Optional[_Union[EndOrder, _Mapping]] = ..., clear_pool: _Optional[_Union[ClearPool, _Mapping]] = ..., rank_replaced: _Optional[_Union[RankReplaced, _Mapping]] = ..., tracked: _Optional[_Union[Tracked, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., count_device: _Optional[_Union[CountDevice, _Mapping]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("oldest_protocol", "protocol", "version", "boot_id", "arena_bytes")
@@ -89,7 +93,14 @@ class Welcome(_message.Message):
     def __init__(self, oldest_protocol: _Optional[int] = ..., protocol: _Optional[int] = ..., version: _Optional[str] = ..., boot_id: _Optional[str] = ..., arena_bytes: _Optional[int] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("protocol", "version", "engine", "rank", "num_ranks", "namespaces", "has_device_pool", "counts_device")
+    __slots__ = ("protocol", "version", "engine", "rank", "num_ranks", "namespaces", "has_device_pool", "counts_device", "former_namespaces", "model_names", "tokenizer", "local_ranks", "answers_questions")
+    class FormerNamespacesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _types_pb2.Namespace
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_types_pb2.Namespace, _Mapping]] = ...) -> None: ...
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +109,11 @@ class Attach(_message.Message):
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     HAS_DEVICE_POOL_FIELD_NUMBER: _ClassVar[int]
     COUNTS_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    FORMER_NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_NAMES_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_RANKS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     engine: str
@@ -106,7 +122,12 @@ class Attach(_message.Message):
     namespaces: _containers.RepeatedCompositeFieldContainer[_types_pb2.Namespace]
     has_device_pool: bool
     counts_device: bool
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., engine: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[_types_pb2.Namespace, _Mapping]]] = ..., has_device_pool: bool = ..., counts_device: bool = ...) -> None: ...
+    former_namespaces: _containers.MessageMap[str, _types_pb2.Namespace]
+    model_names: _containers.RepeatedScalarFieldContainer[str]
+    tokenizer: str
+    local_ranks: _containers.RepeatedScalarFieldContainer[int]
+    answers_questions: bool
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., engine: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[_types_pb2.Namespace, _Mapping]]] = ..., has_device_pool: bool = ..., counts_device: bool = ..., former_namespaces: _Optional[_Mapping[str, _types_pb2.Namespace]] = ..., model_names: _Optional[_Iterable[str]] = ..., tokenizer: _Optional[str] = ..., local_ranks: _Optional[_Iterable[int]] = ..., answers_questions: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("kind", "message")
@@ -265,7 +286,7 @@ class Agreed(_message.Message):
     def __init__(self, num_blocks: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("order_id", "keys", "salted", "timeout_seconds", "priority", "pin_seconds", "prompt", "advised")
+    __slots__ = ("order_id", "keys", "salted", "timeout_seconds", "priority", "pin_seconds", "prompt", "advised", "to_other_machines")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SALTED_FIELD_NUMBER: _ClassVar[int]
@@ -274,6 +295,7 @@ class Order(_message.Message):
     PIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     ADVISED_FIELD_NUMBER: _ClassVar[int]
+    TO_OTHER_MACHINES_FIELD_NUMBER: _ClassVar[int]
     order_id: str
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     salted: bool
@@ -282,7 +304,8 @@ class Order(_message.Message):
     pin_seconds: float
     prompt: _types_pb2.Prompt
     advised: bool
-    def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advised: bool = ...) -> None: ...
+    to_other_machines: bool
+    def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advised: bool = ..., to_other_machines: bool = ...) -> None: ...
 
 class OrderProgress(_message.Message):
     __slots__ = ("order_id", "num_blocks", "from_device", "from_remote", "reason", "declined", "from_disk")
@@ -323,6 +346,26 @@ class DeviceCounted(_message.Message):
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     num_blocks: int
     def __init__(self, num_blocks: _Optional[int] = ...) -> None: ...
+
+class Question(_message.Message):
+    __slots__ = ("number", "find", "weights_name")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FIND_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_NAME_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    find: Find
+    weights_name: str
+    def __init__(self, number: _Optional[int] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., weights_name: _Optional[str] = ...) -> None: ...
+
+class Answer(_message.Message):
+    __slots__ = ("number", "found", "refusal")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    found: Found
+    refusal: str
+    def __init__(self, number: _Optional[int] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class Advise(_message.Message):
     __slots__ = ("span", "prompt", "advice", "names", "released")

@@ -7,11 +7,12 @@ from google.protobuf.message import Message
 
 from kvstore.core import errors
 from kvstore.core.advice import NEVER, Advice, Outlook, read_advice
-from kvstore.core.keys import BlockKeys, Recipe, read_keys
+from kvstore.core.keys import BlockKeys, Recipe, Span, read_keys
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
-from kvstore.v1 import cache_pb2, types_pb2
+from kvstore.core.session import Hits
+from kvstore.v1 import cache_pb2, session_pb2, types_pb2
 
 REASON_TO_WIRE: dict[Reason | None, Any] = {None: types_pb2.REASON_UNSPECIFIED} | {
     reason: types_pb2.Reason.Value(f"REASON_{reason.name}") for reason in Reason
@@ -148,3 +149,11 @@ _ENUM_READERS: dict[str, Any] = {
     "Mode": MODE_FROM_WIRE.get,
     "Tier": TIER_FROM_WIRE.get,
 }
+
+
+def span_to_wire(span: Span) -> session_pb2.Span:
+    return session_pb2.Span(keys=span.keys, parent=span.parent, salted=span.salted)
+
+
+def hits_from_wire(found: session_pb2.Found) -> Hits:
+    return Hits(found.num_blocks, found.host_blocks, found.disk_blocks)

@@ -88,10 +88,10 @@ class RedisServer(Process):
 class Service(Process):
     """`kvstore serve`, on a Unix socket and on any further addresses in `also`."""
 
-    def __init__(self, directory, also=(), **settings):
+    def __init__(self, directory, also=(), runner=(), **settings):
         self.path = directory / f"{uuid.uuid4().hex[:6]}.sock"
         self.address, self._log = f"unix://{self.path}", self.path.with_suffix(".log")
-        self.command = [*KVSTORE, "serve"]
+        self.command = [*runner, *KVSTORE, "serve"]
         for address in (self.address, *also):
             self.command += ["--listen", address]
         for name, value in ({"host_memory": "4MiB"} | settings).items():

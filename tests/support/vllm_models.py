@@ -93,14 +93,13 @@ class _Engine:
             folder,
             skip_tokenizer_init=True,
             enforce_eager=True,
-            dtype="float32",
             block_size=32,
             kv_cache_memory_bytes=1 << 24,
             max_model_len=512,
             max_num_seqs=4,
             disable_log_stats=False,
             kv_transfer_config=transfer,
-            **options,
+            **{"dtype": "float32"} | options,
         )
         self._sampling = vllm.SamplingParams
         self._engine_core = self._llm.llm_engine.engine_core.engine_core

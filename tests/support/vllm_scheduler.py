@@ -22,7 +22,7 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from kvstore.integrations.vllm import worker
+from kvstore.integrations.vllm import placement, worker
 from support.vllm_layers import PAGE, attention, plan_cache
 from support.vllm_stand_in import StandIn
 
@@ -37,7 +37,15 @@ def prompt(length, number=0):
 # No kernel runs here, and 0.35.0 would refuse this CPU for lack of them.
 @patch.object(type(current_platform), "check_and_update_config", lambda *_: None)
 def make_config(
-    folder, transfer, is_async=False, algo="sha256", policy="fcfs", drafts=0, cache=None, **model
+    folder,
+    transfer,
+    is_async=False,
+    algo="sha256",
+    policy="fcfs",
+    drafts=0,
+    cache=None,
+    back_end=None,
+    **model,
 ):
     if not (folder / "config.json").exists():
         llama = transformers.LlamaConfig(
@@ -64,6 +72,14 @@ def make_config(
     vllm_config.scheduler_config.async_scheduling = is_async
     for name, value in ({"kv_cache_layout": "LBHNC"} | (cache or {})).items():
         setattr(vllm_config.cache_config, name, value)
+    if back_end:
+        named = SimpleNamespace(get_name=lambda: back_end)
+        vllm_config.compilation_config.static_forward_context.update(
+            {
+                f"model.layers.{n}.attn": SimpleNamespace(get_attn_backend=lambda: named)
+                for n in range(4)
+            }
+        )
     if drafts:
         vllm_config.speculative_config = config.SpeculativeConfig(
             method="ngram",
@@ -75,7 +91,9 @@ def make_config(
 
 
 class Engine:
-    def __init__(self, vllm_config, num_blocks=64, ranks=1, layers=None):
+    def __init__(self, vllm_config, num_blocks=64, ranks=1, layers=None, services=None):
+        """With `services`, each rank is on the machine of the one at its place in that list."""
+        self._services = services
         layers = {
             f"model.layers.{number}.attn": layer
             for number, layer in enumerate(layers or [attention()] * 2)
@@ -205,6 +223,8 @@ class Engine:
             each.shutdown()
 
     def _worker(self, kv_cache_config, rank, ranks):
+        services = self._services
+
         def group(number):
             return lambda: SimpleNamespace(
                 rank_in_group=number, broadcast_object=lambda item, _: item
@@ -212,7 +232,14 @@ class Engine:
 
         with (
             patch.multiple(worker, get_tp_group=group(rank), get_pp_group=group(0)),
-            patch.object(self.config.parallel_config, "tensor_parallel_size", ranks),
+            patch.multiple(
+                self.config.parallel_config, tensor_parallel_size=ranks, nnodes=1 + bool(services)
+            ),
+            patch.object(placement, "gather", lambda *_: services),
+            patch.dict(
+                self.config.kv_transfer_config.kv_connector_extra_config,
+                {"service": services[rank].address} if services else {},
+            ),
         ):
             connector = KVConnectorFactory.create_connector(
                 self.config, KVConnectorRole.WORKER, kv_cache_config

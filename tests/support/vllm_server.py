@@ -112,6 +112,14 @@ class VllmServer:
         details = reply["usage"]["prompt_tokens_details"] or {}
         return reply["choices"][0]["token_ids"], details.get("cached_tokens", 0)
 
+    def logprobs(self, prompt, max_tokens=8, **options):
+        """As `complete`, with the generated tokens' logprobs between the two."""
+        request = self.request(prompt, max_tokens, logprobs=0, **options)
+        reply = json.loads(self.call("POST", "/v1/completions", request))
+        (choice,), details = reply["choices"], reply["usage"]["prompt_tokens_details"] or {}
+        logprobs = choice["logprobs"]["token_logprobs"]
+        return choice["token_ids"], logprobs, details.get("cached_tokens", 0)
+
     def first_token(self, prompt, max_tokens=1):
         """Seconds until the first token. Then it hangs up, which aborts a longer request."""
         started = time.perf_counter()

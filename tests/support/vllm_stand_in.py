@@ -23,6 +23,10 @@ class StandIn:
             allocate_kv_cache(kv_cache_config, torch.device("cpu"), layout) for _ in range(ranks)
         ]
         self.weights = 0
+        # How many neighbouring ranks hold the same KV head.
+        self.replicas = 1
+        # Then 16-bit pages hold only -1, 0 and 1, which 8-bit codes keep exactly.
+        self.survives_8_bits = False
         self.tokens, self._tables, self._state_columns = {}, {}, {}
         self._rng = random.Random(0)
 
@@ -88,17 +92,22 @@ class StandIn:
                 enumerate(self.caches), group.layer_names
             ):
                 pages = cache[layer].view(torch.uint8)
-                expected = self._bytes(values, layer, rank, pages.shape[-1])
                 if self._layers[layer].kind == "Mamba":
+                    expected = self._bytes(values, layer, rank, pages.shape[-1])
                     steps = start, accepted, end
                     self._recur(name, (layer, rank), pages[:, 0, 0], table, size, expected, steps)
-                else:
-                    self._attend(name, layer, pages[:, 0], table, size, expected, start)
+                    continue
+                for head in range(heads := pages.shape[1]):
+                    shard = rank // self.replicas * heads + head
+                    expected = self._bytes(values, layer, shard, pages.shape[-1])
+                    if self.survives_8_bits and cache[layer].dtype == torch.bfloat16:
+                        expected = (expected[:, ::2] % 3).bfloat16().sub(1).view(torch.uint8)
+                    self._attend(name, layer, pages[:, head], table, size, expected, start)
         tokens += sampled
         return sampled
 
-    def _bytes(self, values, layer, rank, width):
-        shard = 0 if self._layers[layer].page.get("max_tp_shards") == 1 else rank
+    def _bytes(self, values, layer, shard, width):
+        shard = 0 if self._layers[layer].page.get("max_tp_shards") == 1 else shard
         salt = self.weights + 101 * list(self._layers).index(layer) + 1009 * shard
         mixed = (torch.tensor(values)[:, None] + salt) * torch.arange(1, 2 * width, 2)
         return (mixed % 65521).to(torch.uint8)

@@ -14,7 +14,7 @@ from kvstore.engine.admission import Admission
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.groups import make_groups
 from kvstore.engine.pace import LEAST_WAIT, Pace
-from kvstore.engine.rank_store import RankStore
+from kvstore.engine.rank_store import Machine, RankStore
 from kvstore.engine.shards import Shards
 from support.blocks import BLOCK_BYTES, SPEC, check, leave_in_redis, save, tokens, wipe
 from support.servers import wait_until
@@ -34,7 +34,7 @@ def store(open_store, service):
 
 @pytest.fixture
 def shards(store):
-    return Shards([(0, 0, store._core.namespace)], 1)
+    return Shards([(0, 0, store._core.namespace)], [0])
 
 
 @pytest.fixture
@@ -162,9 +162,8 @@ def test_a_pickled_ticket_loads_a_promised_hit_on_a_rank(admit, store, service, 
     wipe(store)
     config = kvstore.CacheConfig()
     rank, groups = RankStore(), make_groups(SPEC, config, store.layers, "any")
-    rank.open(
-        SPEC, config, "rank", groups, (store._core.namespace,), Address.parse(service.address)
-    )
+    place = Address.parse(service.address), Machine(0, (0,))
+    rank.open(SPEC, config, "rank", groups, (store._core.namespace,), *place, steps_in_flight=1)
     cleanup.callback(rank.close)
     admission = admit()
     waiting = admission.add("a", 0, Span(keys), 0)

@@ -11,6 +11,7 @@ from kvstore.engine.groups import make_groups
 from kvstore.engine.scales import Scales
 from kvstore_kernels.quantize import dequantize, quantize, row_scales
 from support.blocks import SPEC, save, tokens, wipe
+from support.layouts import tensors_of
 
 COMPUTED = {"offload_dtype": "int8", "calculate_kv_scales": True}
 LAYOUT = "kv,token,head,dim"
@@ -123,7 +124,8 @@ def test_recurrent_state_stays_exact_but_apart_from_lossless_engines(cleanup):
 @pytest.mark.parametrize(
     ("layers", "layout", "message"),
     [
-        (pool(4, 2, 16, 2, 32), "flash", "layout 'flash' is not kv,token,head,dim"),
+        (pool(4, 3, 3), "latent", "multiples of 16 bytes"),
+        ([[*pool(4, 16, 64), *pool(4, 16, 32)]] * 2, "latent and index", "differ in shape"),
         (pool(4, 2, 2, 16, 32), LAYOUT, r"\[4, 2, 2, 16, 32\] is not .* token=16"),
         (pool(4, 16, 2, 64), LAYOUT, "is not blocks of"),
         ([[*pool(4, 16, 2, 32), torch.ones(4)]] * 2, LAYOUT, "is not blocks of"),
@@ -135,6 +137,40 @@ def test_recurrent_state_stays_exact_but_apart_from_lossless_engines(cleanup):
 def test_a_pool_whose_meaning_is_not_known_is_refused(layers, layout, message):
     with pytest.raises(kvstore.ConfigError, match=f"offload_dtype int8 .*{message}"):
         kvstore.TensorStore(SPEC, kvstore.CacheConfig(**COMPUTED), layers=layers, layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("cut", "run"),
+    [
+        (lambda new: new(8, 16, 576), 64),
+        (lambda new: new(8, 16, 80), 80),
+        (lambda new: new(8, 2, 4, 16, 8), 128),
+        (lambda new: new(2, 3, 8, 16, 64).permute(2, 0, 3, 1, 4), 64),
+        (lambda new: [new(8, 16, 64), new(8, 16, 64)], 64),
+    ],
+)
+def test_computed_scales_need_no_known_order(service, cleanup, cut, run):
+    layers = [cut(lambda *shape: torch.randn(shape).bfloat16()) for _ in range(2)]
+    config = kvstore.CacheConfig(service=service.address, **COMPUTED)
+    store = kvstore.TensorStore(SPEC, config, layers=layers, layout="its own")
+    keys = cleanup.enter_context(store).keys(tokens(2))
+    store.save(keys, [5, 1])
+    assert store.flush(20).dropped == 0
+    service.admin.clear(None, ["host"])
+    with store.prefetch(keys).result() as hit:
+        store.load(hit, [0, 7], layers_at_once=1).wait()
+    for tensor in (tensors := tensors_of(layers)):
+        saved, loaded = tensor[[5, 1]].float(), tensor[[0, 7]].float()
+        assert 0 < (saved - loaded).norm() < 0.01 * saved.norm()
+    values = 2 * sum(tensor[0].numel() for tensor in tensors)
+    assert service.status()["remote"]["read_bytes"] == values + 4 * values // run
+
+
+def test_calibrated_scales_need_a_known_order(tmp_path):
+    write_scales(tmp_path / "scales")
+    config = kvstore.CacheConfig(offload_dtype="int8", kv_scales=tmp_path / "scales")
+    with pytest.raises(kvstore.ConfigError, match=r"'flash' is not .*set calculate_kv_scales"):
+        kvstore.TensorStore(SPEC, config, layers=pool(4, 2, 16, 2, 32), layout="flash")
 
 
 def test_a_packed_format_passes_through_as_bytes_with_its_scales(open_store, service, cleanup):

@@ -15,6 +15,15 @@ class Stack:
         # Fastest first.
         self.tiers: list[LowerTier] = [each for each in (disk, remote) if each]
         self.width = max((each.width for each in self.tiers), default=0)
+        # Redis may hold a namespace's blocks under earlier names too.
+        self.formers: dict[Namespace, list[Namespace]] = {}
+
+    def sources(self, namespace: Namespace) -> list[tuple[LowerTier, Namespace]]:
+        """Where to look for a namespace's blocks and under which name, in turn."""
+        sources = [(tier, namespace) for tier in self.tiers]
+        if self.remote:
+            sources += [(self.remote, former) for former in self.formers.get(namespace, ())]
+        return sources
 
     @property
     def usable(self) -> bool:
@@ -25,10 +34,10 @@ class Stack:
     ) -> AsyncIterator[int]:
         """How many of these blocks lead up to the first gap, each time that a tier adds some."""
         count = asked_at_this_gap = 0
-        for tier in cycle(self.tiers):
-            if count == len(keys) or asked_at_this_gap == len(self.tiers):
+        for tier, name in cycle(sources := self.sources(namespace)):
+            if count == len(keys) or asked_at_this_gap == len(sources):
                 return
-            if more := await tier.count_leading(namespace, keys[count:], place):
+            if more := await tier.count_leading(name, keys[count:], place):
                 count, asked_at_this_gap = count + more, 0
                 yield count
             asked_at_this_gap += 1
@@ -44,19 +53,20 @@ class Stack:
         """As a tier's, but it reports which tier had a block, or "" if none has a sound copy."""
         stragglers: list[Straggler] = []
         settled: set[int] = set()
+        sources = self.sources(namespace)
 
-        def tell(tier: LowerTier, positions: list[int], number: int, is_sound: bool) -> None:
-            if is_sound or tier is self.tiers[-1]:
+        def tell(turn: int, positions: list[int], number: int, is_sound: bool) -> None:
+            if is_sound or turn == len(sources) - 1:
                 settled.add(positions[number])
-                report(positions[number], tier.level if is_sound else "")
+                report(positions[number], sources[turn][0].level if is_sound else "")
 
-        for tier in self.tiers:
+        for turn, (tier, name) in enumerate(sources):
             left = [at for at in range(len(keys)) if at not in settled]
             if not left or interrupt.fired:
                 break
             wanted, targets = [keys[at] for at in left], [into[at] for at in left]
-            told = partial(tell, tier, left)
-            for numbers, done in await tier.read(namespace, wanted, targets, told, interrupt):
+            told = partial(tell, turn, left)
+            for numbers, done in await tier.read(name, wanted, targets, told, interrupt):
                 stragglers.append(Straggler([left[number] for number in numbers], done))
                 settled.update(stragglers[-1].positions)
         return stragglers

@@ -1,10 +1,13 @@
 """Choosing and opening the store for a model and its cache."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig, private_host_memory
 from kvstore.core.errors import ConfigError
+from kvstore.core.hub import hub_id_of
 from kvstore.engine.store import Store
 from kvstore.integrations.transformers.identity import hash_model
 from kvstore.integrations.transformers.parts import KV, Samples, describe
@@ -22,6 +25,15 @@ def open_blocks(
     state_size: int,
 ) -> Pooled | Staged:
     spec = describe(model, samples, hash_model(model, config.legacy_names))
+    # The revision covers every weight, so the name is only for people.
+    source = model.config.name_or_path
+    spec = replace(
+        spec,
+        model=spec.model if config.legacy_names else model.config.model_type or spec.model,
+        names=[hub_id_of(Path(source)) or "", spec.model],
+        tokenizer=os.path.abspath(source) if os.path.isdir(source) else source,
+        formerly={"model": spec.model},
+    )
     held = spec.dtype if static is None else static.kv_cache_dtype
     if config.cache_dtype not in ("auto", held):
         raise ConfigError(

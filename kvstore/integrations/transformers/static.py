@@ -68,7 +68,7 @@ class StaticKVCache(Cache):
         super().__init__(layers=layers)
         self._held = [layer for layer in layers if isinstance(layer, StaticKVLayer)]
         # The same warning as a store's, so a lossy dtype is logged once, with or without a store.
-        Offload(spec, CacheConfig(cache_dtype=name)).warn_if_lossy()
+        Offload(spec, CacheConfig(cache_dtype=name), ()).warn_if_lossy()
 
     @property
     def nbytes(self) -> int:

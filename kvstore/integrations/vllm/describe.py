@@ -3,18 +3,23 @@
 import hashlib
 import json
 import re
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 
-from kvstore.core.errors import ConfigError
-from kvstore.core.fingerprint import weights_revision
 from kvstore.core.spec import KVSpec, LayerGroup
 from kvstore.engine.groups import describe_gpu
+from kvstore.integrations.vllm.identity import (
+    fingerprint_model,
+    model_names,
+    name_weights,
+    tokenizer_of,
+)
+from kvstore.integrations.vllm.pages import back_ends
 from kvstore.integrations.vllm.settings import RELEASE, Settings
-from kvstore.integrations.vllm.shapes import Shape, refusal
+from kvstore.integrations.vllm.shapes import Shape
 
 _NOT_ABOUT_KV = ("_name_or_path", "transformers_version", "_commit_hash")
 
@@ -45,17 +50,23 @@ def describe_kv(
             )
         )
         names += shape.specs
+    name, former = name_weights(vllm_config, settings)
+    extra = _engine_settings(vllm_config) | {"layers": _digest(names)}
+    renamed = {} if settings.legacy_names else _renamed_settings(vllm_config, extra)
     return KVSpec(
-        model=Path(model.model).resolve().name if Path(model.model).exists() else model.model,
-        revision=settings.revision or _revision(model, sampled=settings.legacy_names),
+        model=name.model,
+        revision=name.revision,
         num_layers=len(names),
         dtype=model.dtype,
         tp_rank=tp_rank,
         tp_size=parallel.tensor_parallel_size,
         pp_rank=pp_rank,
         pp_size=parallel.pipeline_parallel_size,
-        extra=_engine_settings(vllm_config) | {"layers": _digest(names)},
+        extra=extra | renamed,
         groups=groups,
+        names=model_names(model),
+        tokenizer=tokenizer_of(model),
+        formerly=asdict(former) | {f"extra.{each}": extra[each] for each in renamed},
     )
 
 
@@ -68,27 +79,11 @@ def describe_layout(kv_cache_config: Any, device: torch.device) -> str:
     return f"{layout}, {capability}, amx {torch.cpu._is_amx_tile_supported()}"
 
 
-def paged_tensors(shapes: list[Shape], kv_caches: dict[str, Any]) -> list[torch.Tensor]:
-    """Each layer's tensor, with a row for each block. vLLM's views leave out a page's padding."""
-    tensors = []
-    for name, spec in (layer for shape in shapes for layer in shape.specs.items()):
-        tensor, page_bytes = kv_caches[name], spec.real_page_size_bytes
-        # A back end may split each block into smaller ones of its own.
-        pieces, rest = divmod(page_bytes, tensor[0].nbytes)
-        if rest or not pieces or len(tensor) % pieces:
-            raise refusal(
-                f"{name} has the shape {list(tensor.shape)}, which is not rows of {page_bytes}"
-                " bytes a block"
-            )
-        tensors.append(tensor.unflatten(0, (-1, pieces)))
-    return tensors
-
-
 def _describe_pages(vllm_config: Any, shape: Shape, gpu: str | None) -> list[str]:
     """A back end may order a page as it likes, whatever the tensor's shape says."""
     context = vllm_config.compilation_config.static_forward_context
     modules = [context[name] for name in shape.specs if name in context]
-    parts = {module.get_attn_backend().get_name() for module in modules}
+    parts = back_ends(vllm_config, shape)
     if shape.recurrent:  # To vLLM's view, a state is only bytes.
         parts |= {f"{spec.shapes} of {spec.dtypes}" for spec in shape.specs.values()}
     elif any(spec.kv_quant_mode for spec in shape.specs.values()):
@@ -111,15 +106,6 @@ def _is_quantized(vllm_config: Any, shape: Shape) -> bool:
     flagged = vllm_config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16")
     specs = shape.specs.values()
     return flagged or any(spec.kv_quant_mode or spec.dtype.itemsize == 1 for spec in specs)
-
-
-def _revision(model: Any, sampled: bool) -> str:
-    try:
-        return getattr(model.revision, "resolved", None) or weights_revision(
-            model.model, model.revision, sampled=sampled
-        )
-    except ValueError as error:
-        raise ConfigError(f"{error}: name its weights with the connector's `revision`") from None
 
 
 def _engine_settings(vllm_config: Any) -> dict[str, str]:
@@ -148,6 +134,20 @@ def _engine_settings(vllm_config: Any) -> dict[str, str]:
         "video_pruning": multimodal and getattr(multimodal, "video_pruning_rate", None),
     }
     return {name: str(value) for name, value in settings.items() if value}
+
+
+def _renamed_settings(vllm_config: Any, settings: dict[str, str]) -> dict[str, str]:
+    """Those of `_engine_settings` that are named otherwise than in the first release."""
+    draft, ranks = vllm_config.speculative_config, vllm_config.parallel_config.tensor_parallel_size
+    renamed = {}
+    if "draft" in settings and (own := draft.draft_model_config):
+        load_config = getattr(draft, "draft_load_config", None) or vllm_config.load_config
+        if content := fingerprint_model(own, load_config):
+            renamed["draft"] = f"{draft.method} {content} {_digest(own.hf_config.to_dict())}"
+    # Each rank makes up its own part of dummy weights, so no other size has the same.
+    if "dummy_weights_seed" in settings and ranks > 1:
+        renamed["dummy_weights_seed"] = f"{settings['dummy_weights_seed']} on {ranks} ranks"
+    return renamed
 
 
 def _digest(value: Any) -> str:

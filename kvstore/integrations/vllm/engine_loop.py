@@ -21,8 +21,8 @@ class EngineLoop:
     """Make it while vLLM builds its scheduler: both are then found among our callers."""
 
     def __init__(self) -> None:
-        self._scheduler = _caller_with("set_pause_state")
-        self._core = _caller_with("pause_scheduler")
+        self._scheduler = caller_with("set_pause_state")
+        self._core = caller_with("pause_scheduler")
         # An engine in its caller's own process has no queue, and steps only when it is told to.
         self._queue = getattr(self._core, "input_queue", None) if _WAKEUP else None
 
@@ -70,8 +70,20 @@ class EngineLoop:
 
             self._core.add_lora = add_and_tell
 
+    def watch_weight_version(self, on_set: Callable[[str], None]) -> None:
+        """A trainer sets it with its update of the weights."""
+        if not (set_version := getattr(self._core, "set_weight_version", None)):
+            raise ConfigError("training_run needs vLLM's weight version, which this release lacks")
 
-def _caller_with(method: str) -> Any:
+        @functools.wraps(set_version)
+        def set_and_tell(weight_version: str) -> None:
+            set_version(weight_version)
+            on_set(weight_version)
+
+        self._core.set_weight_version = set_and_tell
+
+
+def caller_with(method: str) -> Any:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if hasattr(type(owner := frame.f_locals.get("self")), method):

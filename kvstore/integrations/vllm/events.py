@@ -11,10 +11,10 @@ import xxhash
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
-from kvstore.client.link import Link
 from kvstore.core.keys import Span
 from kvstore.core.reach import Reach
-from kvstore.engine.attachment import Attachment
+from kvstore.engine.joint_link import AnyLink
+from kvstore.engine.machines import Machines
 from kvstore.engine.shards import Shards
 from kvstore.integrations.vllm.shapes import Shape
 
@@ -37,7 +37,7 @@ class _Chain:
     medium: str
     # An answer from before a reset, or from an earlier service, is void.
     resets: int
-    link: Link
+    link: AnyLink
 
     @property
     def on_disk(self) -> bool:
@@ -60,7 +60,7 @@ class Events:
 
     def __init__(
         self,
-        attachment: Attachment,
+        attachment: Machines,
         shapes: list[Shape],
         kinds: Sequence[tuple[str, int | None]],
         lookahead: int,
@@ -71,7 +71,7 @@ class Events:
         self._sizes, self._wake = [shape.block_size for shape in shapes], wake
         # Open questions about host memory. The disk may answer seconds later, and then wakes us.
         self._asked = 0
-        self._link: Link | None = None
+        self._link: AnyLink | None = None
         # From the link's thread, in order: a chain and the positions held, or a medium and the
         # blocks that have left it.
         self._heard: deque[tuple[_Chain | str, list[Any]]] = deque()

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
+from kvstore.client.tunnel import RelayAddress
 from kvstore.core.keys import Span
-from kvstore.core.namespace import Namespace
 from kvstore.engine.shards import Ticket
 
 
@@ -15,8 +15,11 @@ class Handshake(base.KVConnectorHandshakeMetadata):
     service: str
     machine: str
     rank: int
-    # By vLLM's number, for each group that has layers on this rank.
-    namespace_fields: dict[int, dict[str, str]]
+    # Each with vLLM's number for its group.
+    namespace_fields: list[tuple[int, dict[str, str]]]
+    # The machine's number, and from its first rank the way to its service. The first needs none.
+    machine_number: int
+    relay: RelayAddress | None
 
 
 @dataclass
@@ -31,10 +34,10 @@ class SaveOrder:
 
 @dataclass
 class Step(base.KVConnectorMetadata):
-    # In time.monotonic(), which the processes of one machine share.
-    planned_at: float
-    # Set once the cache has been reset.
-    private: str | None
+    # What every namespace has gained since a reset.
+    weights_fields: dict[str, str]
+    # For each machine: the scheduler needs nothing of its sessions before this one.
+    oldest_sessions: list[int]
     # By request. The scheduler holds their leases until every rank has reported.
     loads: dict[str, Ticket]
     # These are for requests that vLLM does not know, so they are reported in `Receipts`.
@@ -54,7 +57,3 @@ class Receipts(base.KVConnectorWorkerMetadata):
 
     def aggregate(self, other: "Receipts") -> "Receipts":
         return Receipts(self.numbers + other.numbers, self.hint_loads + other.hint_loads)
-
-
-def namespace_of(fields: dict[str, str], private: str | None) -> Namespace:
-    return Namespace(fields | ({"private": private} if private else {}))

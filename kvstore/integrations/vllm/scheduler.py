@@ -1,7 +1,6 @@
 """The scheduler's half: it decides what is loaded and saved, and holds the leases."""
 
 import logging
-import secrets
 import socket
 import threading
 import time
@@ -11,15 +10,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from kvstore.client.tunnel import Tunnel
 from kvstore.core.address import Address
 from kvstore.core.advice import Outlook
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import Span
+from kvstore.core.namespace import Namespace
 from kvstore.core.reach import ceil_div
 from kvstore.core.session import Identity
 from kvstore.engine.admission import Admission, Waiting
-from kvstore.engine.attachment import Attachment
 from kvstore.engine.device_hints import DeviceHints
+from kvstore.engine.machines import Machines
 from kvstore.engine.pace import LEAST_WAIT, Pace
 from kvstore.engine.shards import Shards, Ticket
 from kvstore.integrations.vllm.adapters import Adapters
@@ -27,12 +28,13 @@ from kvstore.integrations.vllm.advice import prompt_of, read_request_advice
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
 from kvstore.integrations.vllm.hint_blocks import HintBlocks
-from kvstore.integrations.vllm.messages import Handshake, Step, namespace_of
+from kvstore.integrations.vllm.messages import Handshake, Step
 from kvstore.integrations.vllm.pins import Pins, allocated_ids
 from kvstore.integrations.vllm.prefix_cache import Copy, PrefixCache
 from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
 from kvstore.integrations.vllm.shapes import Shape, why_uncacheable
+from kvstore.integrations.vllm.weights import Weights
 from kvstore_workers.timers import Timers
 
 log = logging.getLogger(__name__)
@@ -81,8 +83,10 @@ class SchedulerHalf:
         )
         self._adapters = Adapters(self._announce_adapter, sampled=settings.legacy_names)
         self._lock = threading.Condition()
-        self._attachment: Attachment | None = None
-        self._private: str | None = None
+        self._attachment: Machines | None = None
+        self._weights = Weights(settings.fixed_weights, lambda: self._loop.wake())
+        # What the namespaces have of the weights' name: ours, and the workers'.
+        self._weights_fields = self._workers_fields = self._weights.fields
         self._requests: dict[str, _Tracked] = {}
         # Each with its request, and the keys that are being copied.
         self._loading: dict[str, tuple[Waiting, Any, range]] = {}
@@ -95,6 +99,8 @@ class SchedulerHalf:
     def bind(self, manager: Any) -> None:
         self._manager, self._loop = manager, EngineLoop()
         self._loop.watch_adapters(self._adapters.note)
+        if self._settings.training_run:
+            self._loop.watch_weight_version(self._on_weight_version)
         pins = Pins(manager.block_pool, self._on_cache_emptied)
         self._hint_blocks = HintBlocks(manager, pins, self._settings.device_hint_share)
         speculates = self._vllm_config.speculative_config is not None
@@ -103,34 +109,39 @@ class SchedulerHalf:
     def attach(self, ranks: list[Handshake]) -> None:
         if self._attachment:  # vLLM shakes hands again after each sleep.
             return
-        if machines := {rank.machine for rank in ranks} - {socket.gethostname()}:
+        self._ranks = ranks = sorted(ranks, key=lambda rank: rank.rank)
+        if ranks[0].machine != socket.gethostname():
             raise ConfigError(
-                f"kvstore needs all ranks on one machine, but one is on {min(machines)}"
+                f"kvstore needs the first rank on the scheduler's machine, not {ranks[0].machine}"
             )
-        self._ranks = sorted(ranks, key=lambda rank: rank.rank)
         takes_hints = self._loads_on and self._manager.enable_caching and self._loop.is_known
         takes_hints &= self._settings.enable_prefix_caching
         identity = Identity(ranks[0].engine, len(ranks), has_device_pool=takes_hints)
         address = Address.parse(ranks[0].service)
-        self._attachment = attachment = Attachment(self._settings, identity, address, self._lock)
+        self._timers = timers = Timers("kvstore-hints")
+        tunnels = [Tunnel(rank.relay) for rank in ranks if rank.relay]
+        self._machines = [rank.machine_number for rank in ranks]
+        self._attachment = attachment = Machines(
+            self._settings, identity, address, tunnels, self._machines, self._lock, timers
+        )
         self._loop.publish_address(identity.engine, str(address))
         events = self._vllm_config.kv_events_config
         if events and events.enable_kv_cache_events:
             lookahead = self._vllm_config.num_hash_lookahead_tokens
             kinds = self._manager.kv_cache_event_metadata
             self.events = Events(attachment, self._shapes, kinds, lookahead, self._loop.wake)
-        self._timers = timers = Timers("kvstore-hints")
         self._cache = PrefixCache(
             self._hint_blocks, self._loop, self._adapters, self.events, self._lock, timers, self
         )
         self._hints = DeviceHints(self._cache, self._lock, timers, attachment.counts)
-        attachment.listener = listener = self._hints.listener
+        listener = self._hints.listener
+        listener.name_weights = self._weights.name
         listener.on_attach, listener.on_evicted = self._adapters.announce_again, self._on_evicted
         listener.on_close = self._loop.wake  # To tell routers that the host's blocks are gone.
         listener.count_device = lambda keys: self._hint_blocks.count(list(keys), self._shards)
         self._admission = Admission(attachment, self._pace, self._settings.max_promised)
         self._use_namespaces()
-        attachment.start()
+        attachment.start(listener)
 
     def attach_beside_others(self, handshake: Callable[[Any], Handshake]) -> None:
         """Under a MultiConnector. `handshake` is run in each worker."""
@@ -139,6 +150,7 @@ class SchedulerHalf:
             self.attach(self._loop.ask_workers(handshake))
 
     def arrive(self, request: Any) -> None:
+        self._follow_weights()
         tracked = self._track(request)
         if self._can_load(tracked) and not self._awaits_adapter(tracked):
             find = self._manager.coordinator.find_longest_cache_hit
@@ -184,8 +196,12 @@ class SchedulerHalf:
         return self.saves.make_way() or self._cache.has_loans
 
     def needs_a_step(self) -> bool:
-        has_events = self.events and self.events.pending and not self._loop.is_resting
-        return self._cache.needs_a_step() or self.saves.pending or bool(has_events)
+        is_renamed = self._workers_fields is not self._weights.fields
+        has_news = (is_renamed and "weights" in self._weights.fields) or (
+            self.events and self.events.pending
+        )
+        has_news = has_news and not self._loop.is_resting
+        return self._cache.needs_a_step() or self.saves.pending or bool(has_news)
 
     def loads(self) -> list[Copy]:
         return [Copy(request.block_hashes, keys) for _, request, keys in self._loading.values()]
@@ -221,7 +237,12 @@ class SchedulerHalf:
         loads, self._loads = self._loads, {}
         hint_loads = self._cache.plan_step()
         self._turned_away, self._short_of_blocks = None, False
-        return Step(now, self._private, loads, hint_loads, saves.take_orders(), saves.overdue())
+        assert self._attachment
+        fields = self._workers_fields = self._weights_fields
+        sessions = self._attachment.oldest_sessions
+        step = Step(fields, sessions, loads, hint_loads, saves.take_orders(), saves.overdue())
+        self._follow_weights()  # Not before, since this step's tickets name the old namespaces.
+        return step
 
     def hear(self, output: Any) -> None:
         for request_id in output.finished_recving or ():
@@ -250,19 +271,26 @@ class SchedulerHalf:
 
     def reset(self) -> None:
         """The weights may have changed. Others still use the old blocks, so none is deleted."""
+        if not (self._settings.fixed_weights or self._settings.training_run):
+            log.warning(
+                "after this reset the engine shares no blocks: name its weights with"
+                " `kvstore weights`, or set fixed_weights if they never change"
+            )
+        self._reset()
+
+    def _reset(self) -> None:
         fixed = self._settings.fixed_weights
         # Whatever the weights, a sleep may discard the device's blocks before the next step.
         self.saves.forget(runs_too=not fixed)
         self._cache.reset()
         if fixed:
             return
-        log.warning("after this reset the engine shares no blocks: set fixed_weights to keep them")
-        self._private = secrets.token_hex(8)
         for tracked in self._requests.values():
             tracked.stale = tracked.request.num_computed_tokens > 0
-        if self.events:
-            self.events.reset()
-        self._use_namespaces()
+        has_old_blocks = any(block.block_hash for block in self._manager.block_pool.blocks)
+        has_old_requests = any(tracked.stale for tracked in self._requests.values())
+        self._weights.reset(cache_is_empty=not (has_old_blocks or has_old_requests))
+        self._follow_weights()
 
     def close(self) -> None:
         if self._attachment:
@@ -357,17 +385,34 @@ class SchedulerHalf:
             self.events.reset()
 
     def _announce_adapter(self, adapter: tuple[str, str, str]) -> None:
-        with self._lock:
-            if self._attachment:
-                self._attachment.adapters.add(adapter)
+        if self._attachment:
+            self._attachment.announce_adapter(adapter)
+
+    def _on_weight_version(self, version: str) -> None:
+        name = f"{self._settings.training_run}/{version}"
+        if self._weights.fields != {"weights": name}:
+            self._reset()  # Whatever was computed until now may be from the weights before.
+            if problem := self._weights.name(name):
+                log.warning("the weights are not named %r, since the engine %s", name, problem)
+
+    def _follow_weights(self) -> None:
+        """Move to the namespaces of the weights' present name. Only between two steps."""
+        if self._weights_fields is not (fields := self._weights.fields):
+            self._weights_fields = fields
+            self._cache.reset()
+            if self.events:
+                self.events.reset()
+            self._use_namespaces()
 
     def _use_namespaces(self) -> None:
         namespaces = [
-            (rank.rank, group, namespace_of(fields, self._private))
+            (rank.rank, group, Namespace(fields | self._weights_fields))
             for rank in self._ranks
-            for group, fields in rank.namespace_fields.items()
+            for group, fields in rank.namespace_fields
         ]
-        self._shards = Shards(namespaces, len(self._ranks))
+        self._shards = Shards(namespaces, self._machines)
+        assert self._attachment
+        self._attachment.use(self._shards)
         self._admission.use(self._shards)
         self._cache.shards = self._shards
         if self.events:

@@ -38,6 +38,7 @@ class Settings(CacheConfig):
     name: Annotated[Label, AfterValidator(check_name)] | None = None
     revision: Label | None = None
     fixed_weights: bool = False
+    training_run: Annotated[Label, AfterValidator(check_name)] | None = None
     max_promised: Size | None = None
 
 
@@ -58,6 +59,8 @@ def read_settings(vllm_config: Any, kv_cache_config: Any) -> Settings:
         hash_seed=os.environ.get("PYTHONHASHSEED", unset_seed),
         cache_dtype="auto",
     )
+    if settings.fixed_weights and settings.training_run:
+        raise ConfigError("training_run is for weights that change: leave fixed_weights out")
     if "require_service" in settings.model_fields_set:
         return settings
     # An engine's pod may well start before the service's.

@@ -1,6 +1,6 @@
 """vLLM's KV cache groups, read the same way from every release, and those that we refuse."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm import envs
@@ -40,6 +40,16 @@ class Shape:
             spec.tp_replicated if self.recurrent else spec.max_tp_shards == 1
             for spec in self.specs.values()
         )
+
+    def by_kind_of_page(self) -> list["Shape"]:
+        """Its layers, in sets whose pages are alike."""
+        kinds: dict[object, dict[str, Any]] = {}
+        for name, spec in self.specs.items():
+            kind = (
+                None if self.recurrent else (spec.dtype, spec.num_heads, spec.real_page_size_bytes)
+            )
+            kinds.setdefault(kind, {})[name] = spec
+        return [replace(self, specs=specs) for specs in kinds.values()]
 
 
 def read_shapes(vllm_config: Any, kv_cache_config: Any) -> list[Shape]:

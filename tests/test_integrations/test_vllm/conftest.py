@@ -19,8 +19,12 @@ def start(cleanup, model):
     def start(
         service, role="kv_both", options=None, num_blocks=64, ranks=1, layers=None, **settings
     ):
+        """`service` may be a list, with that of each rank's machine."""
+        services = service if isinstance(service, list) else None
+        service, ranks = (services[0], len(services)) if services else (service, ranks)
         transfer = transfer_config(role, service=service.address, drain_timeout=1, **settings)
-        engine = Engine(make_config(model, transfer, **options or {}), num_blocks, ranks, layers)
+        vllm_config = make_config(transfer=transfer, **{"folder": model} | (options or {}))
+        engine = Engine(vllm_config, num_blocks, ranks, layers, services)
         cleanup.callback(engine.close)
         return engine
 

@@ -277,7 +277,7 @@ def test_shapes_that_cannot_be_served_rightly_are_refused_at_start(start, servic
         start(service, layers=[mamba(aligned=False)])
     with pytest.raises(ConfigError, match="layers of RSWA"):
         start(service, layers=[attention("RSWA", {"rswa_window": 32})])
-    with pytest.raises(ConfigError, match="offload_dtype int8 cannot be used here"):
+    with pytest.raises(ConfigError, match=r"offload_dtype int8 .* is torch\.float32"):
         start(service, offload_dtype="int8", calculate_kv_scales=True)
 
 

@@ -62,3 +62,17 @@ def test_logprobs_are_the_same_after_a_round_trip_through_redis(service, scratch
     for group in range(len(layers)):
         _, wrong, cached = from_redis(prompt, unloaded_group=group)
         assert (cached, wrong == same) == (256, False)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v2", "gemma3_text"])
+def test_logprobs_are_close_after_a_round_trip_as_8_bit_codes(service, scratch, cleanup, kind):
+    settings = {"offload_dtype": "int8", "calculate_kv_scales": True, "prefetch_timeout": 60}
+    transfer = transfer_config(service=service.address, **settings)
+    options = {"dtype": "bfloat16"} | (PLAIN_ROPE if kind == "deepseek_v2" else {})
+    engine = cleanup.enter_context(SmallEngine(kind, scratch / kind, transfer, **options))
+    prompt = random.Random(0).choices(range(1000), k=266)
+    _, (exact,), _ = engine.generate(prompt, 1)
+    service.admin.clear(None, ["host"])
+    close = pytest.approx([exact], abs=0.1)
+    assert engine.generate(prompt, 1)[1:] == (close, 256)
+    assert engine.generate(prompt, 1, unloaded_group=-1)[1] != close

@@ -1,0 +1,139 @@
+"""Which weights share blocks, and what people call them."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import tokenizers
+from huggingface_hub import constants
+
+from kvstore import ConfigError, ConflictError
+from kvstore.integrations.vllm.identity import name_weights
+from kvstore.integrations.vllm.settings import Settings
+from support.servers import wait_until
+from support.vllm_scheduler import make_config, prompt
+
+COMMIT = "c0" * 20
+
+
+@pytest.fixture
+def folder(scratch):
+    def folder(path, **files):
+        (made := scratch / path).mkdir(parents=True)
+        make_config(made, None)
+        for name, content in ({"model.safetensors": b"weights"} | files).items():
+            (made / name).write_bytes(content)
+        return made
+
+    return folder
+
+
+def test_only_the_files_that_are_loaded_decide(patient, service, folder):
+    def hit(path, files=(), **settings):
+        options = {"folder": folder(path, **dict(files))}
+        return patient(service, options=options, **settings).hit(prompt(40))
+
+    assert hit("a/tiny-llama") == 0
+    assert hit("mnt/models", {"training_args.bin": b"?", "pytorch_model.bin": b"old"}) == 32
+    assert hit(f"hub/models--org--tiny/snapshots/{COMMIT}") == 32
+    assert hit("b/tiny-llama", {"model.safetensors": b"Weights"}) == 0
+    assert hit("c/tiny-llama", {"head.pt": b"more"}) == 0
+    # Two models may well both be at "v1".
+    assert [hit(path, revision="v1") for path in ("d/one", "d/two", "e/one")] == [0, 0, 32]
+
+
+def test_a_hub_model_has_its_snapshots_name_wherever_it_was_downloaded(folder, monkeypatch):
+    snapshot = folder(f"weights/models--org--tiny/snapshots/{COMMIT}")
+    vllm_config = make_config(snapshot, None)
+    offline, _ = name_weights(vllm_config, Settings())
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(snapshot / "elsewhere"))
+    model = vllm_config.model_config
+    model.model, model.revision = "org/tiny", SimpleNamespace(resolved=COMMIT)
+    streamed, former = name_weights(vllm_config, Settings())
+    assert (streamed.model, streamed.revision, former) == ("org/tiny", COMMIT, streamed)
+    vllm_config.load_config.download_dir = str(snapshot.parents[2])
+    assert name_weights(vllm_config, Settings()) == (offline, former)
+
+
+@pytest.mark.parametrize(
+    ("path", "size", "hit"),
+    [("tiny", 9, 32), ("big", 17 << 20, 0), (f"models--o--big/snapshots/{COMMIT}", 17 << 20, 32)],
+)
+def test_released_blocks_hit_unless_their_name_left_a_doubt(
+    patient, service, folder, scratch, monkeypatch, path, size, hit
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(scratch))
+    options = {"folder": folder(path, **{"model.safetensors": bytes(size)})}
+    patient(service, options=options, legacy_names=True).hit(prompt(40))
+    service.admin.clear(None, ["host"])
+    assert patient(service, options=options).hit(prompt(40)) == hit
+    assert patient(service, options=options, legacy_names=True).hit(prompt(40)) == 32
+
+
+def test_people_find_an_engine_and_its_tokenizer_by_any_name(patient, service, folder):
+    snapshot, plain = folder(f"models--org--tiny/snapshots/{COMMIT}"), folder("models")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 7}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(plain / "tokenizer.json"))
+    patient(service, options={"folder": snapshot, "served_model_name": "small"}).hit([7] * 40)
+    patient(service, options={"folder": plain, "served_model_name": "chat"}, name="b")
+    assert [each.model for each in service.admin.engines()] == ["org/tiny", "chat"]
+    for name in ("org/tiny", "small", "chat", "models"):
+        assert service.admin.lookup([7] * 40, model=name).num_blocks == 2
+    for target in (("--engine", "b"), ("--model", "chat")):
+        assert "All 2 blocks" in service.cli("why", *target, "--text", "a " * 40).stdout
+    shutil.rmtree(plain)
+    assert "give --tokenizer" in service.cli("why", "--engine", "b", "--text", "a").stderr
+
+
+def train(engine, weights):
+    engine.model.weights = weights
+    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+
+
+def test_replicas_share_at_once_under_the_name_of_their_new_weights(patient, service):
+    first, second, third = (patient(service, name=name, ranks=2) for name in "abc")
+    first.hit(prompt(70))
+    for engine, weights in ((first, 1), (second, 1), (third, 2)):
+        train(engine, weights)
+    assert service.json("weights", "step 2", "--engine", "c") == {"engines": ["c"]}
+    with pytest.raises(ConflictError, match=r"'c' has had no reset .* others took the name"):
+        service.admin.name_weights("step 1", None, "llama")
+    assert [each.hit(prompt(70)) for each in (first, second, third)] == [0, 64, 0]
+    assert service.cli("weights", "step 1", "--engine", "a").returncode == 0
+    train(first, 3)
+    assert [each.hit(prompt(70)) for each in (first, second)] == [0, 64]
+
+
+def test_no_name_is_taken_while_old_kv_could_be_saved_under_it(patient, service, open_store):
+    busy = patient(service, name="busy")
+    busy.add(prompt(70), new_tokens=5)
+    while not busy.computed["r0"]:
+        busy.step()
+    assert not busy.scheduler.reset_prefix_cache(reset_connector=True)
+    busy.run()
+    train(patient(service, name="fixed", fixed_weights=True), 0)
+    open_store(service, name="store")
+    for name, cause in {"busy": "not empty", "fixed": "fixed_weights", "store": "no sched"}.items():
+        done = service.cli("weights", "new", "--engine", name)
+        assert (done.returncode, cause in done.stderr) == (1, True)
+    with pytest.raises(ConfigError, match="leave fixed_weights out"):
+        patient(service, fixed_weights=True, training_run="ppo")
+
+
+def test_a_trainers_weight_version_names_them_within_its_run(patient, service, looping):
+    def after_an_update(run, version, weights, empty=True):
+        loop, engine = looping(lambda: patient(service, training_run=run))
+        loop.call(engine.hit, prompt(40, 9))
+        before = service.admin.engines()[-1].namespace_ids
+        if empty:
+            loop.call(engine.forget_device)
+        engine.model.weights = weights
+        loop.call(loop.set_weight_version, version)
+        if empty:  # An idle engine moves too, so that routers' hints find the new blocks.
+            wait_until(lambda: service.admin.engines()[-1].namespace_ids != before)
+        return loop.call(engine.hit, prompt(70))
+
+    updates = [("ppo", "1", 1), ("ppo", "1", 1), ("dpo", "1", 2), ("ppo", "2", 3)]
+    assert [after_an_update(*each) for each in updates] == [0, 64, 0, 0]
+    assert after_an_update("ppo", "1", 1, empty=False) == 0
