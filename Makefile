@@ -5,7 +5,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
-.PHONY: bench-agents bench-disk
+.PHONY: bench-agents bench-disk bench-quantized-vllm
 
 demo: .venv/ready
 	@$(BIN)/kvstore demo $(ARGS)
@@ -64,6 +64,9 @@ bench-policy: .venv/ready
 
 bench-quantized: .venv/ready redis
 	$(BIN)/python benchmarks/quantized.py $(ARGS)
+
+bench-quantized-vllm: redis
+	VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/quantized_vllm.py $(ARGS)
 
 bench-vllm: redis
 	scripts/vllm-python 0.33.0 benchmarks/hashing.py

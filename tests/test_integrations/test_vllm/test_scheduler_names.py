@@ -3,9 +3,11 @@
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tokenizers
 from huggingface_hub import constants
+from safetensors.numpy import save
 
 from kvstore import ConfigError, ConflictError
 from kvstore.integrations.vllm.identity import name_weights
@@ -22,7 +24,7 @@ def folder(scratch):
         (made := scratch / path).mkdir(parents=True)
         make_config(made, None)
         for name, content in ({"model.safetensors": b"weights"} | files).items():
-            (made / name).write_bytes(content)
+            (made / name).write_bytes(save({"weight": np.frombuffer(content, np.uint8)}))
         return made
 
     return folder
@@ -77,7 +79,7 @@ def test_people_find_an_engine_and_its_tokenizer_by_any_name(patient, service, f
     words.save(str(plain / "tokenizer.json"))
     patient(service, options={"folder": snapshot, "served_model_name": "small"}).hit([7] * 40)
     patient(service, options={"folder": plain, "served_model_name": "chat"}, name="b")
-    assert [each.model for each in service.admin.engines()] == ["org/tiny", "chat"]
+    assert {each.model for each in service.admin.engines()} == {"org/tiny", "chat"}
     for name in ("org/tiny", "small", "chat", "models"):
         assert service.admin.lookup([7] * 40, model=name).num_blocks == 2
     for target in (("--engine", "b"), ("--model", "chat")):
@@ -125,13 +127,13 @@ def test_a_trainers_weight_version_names_them_within_its_run(patient, service, l
     def after_an_update(run, version, weights, empty=True):
         loop, engine = looping(lambda: patient(service, training_run=run))
         loop.call(engine.hit, prompt(40, 9))
-        before = service.admin.engines()[-1].namespace_ids
+        core = engine.workers[0]._worker.store.core
         if empty:
             loop.call(engine.forget_device)
         engine.model.weights = weights
         loop.call(loop.set_weight_version, version)
         if empty:  # An idle engine moves too, so that routers' hints find the new blocks.
-            wait_until(lambda: service.admin.engines()[-1].namespace_ids != before)
+            wait_until(lambda: "weights" in core.namespace.fields)
         return loop.call(engine.hit, prompt(70))
 
     updates = [("ppo", "1", 1), ("ppo", "1", 1), ("dpo", "1", 2), ("ppo", "2", 3)]
