@@ -13,6 +13,7 @@ from kvstore.config.fields import Label, Size
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import DEFAULT_SEED
 from kvstore.core.text import check_name
+from kvstore.integrations.vllm.replicas import for_replica
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ def read_settings(vllm_config: Any, kv_cache_config: Any) -> Settings:
     )
     if settings.fixed_weights and settings.training_run:
         raise ConfigError("training_run is for weights that change: leave fixed_weights out")
+    settings = for_replica(settings, vllm_config.parallel_config)
     if "require_service" in settings.model_fields_set:
         return settings
     # An engine's pod may well start before the service's.
