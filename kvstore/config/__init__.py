@@ -182,12 +182,13 @@ def device_blocks(
     return budget // block_bytes
 
 
-def private_host_memory(config: CacheConfig, pool_bytes: int) -> int:
+def private_host_memory(config: CacheConfig, pool_bytes: int, replicas: int = 1) -> int:
+    """`replicas` is how many such engines share the machine."""
     if config.host_memory:
         return config.host_memory
     if config.host_memory_ratio:
         return int(pool_bytes * config.host_memory_ratio)
-    return min(int(pool_bytes * _DEFAULT_HOST_RATIO), memory_limit()[0] // 4)
+    return min(int(pool_bytes * _DEFAULT_HOST_RATIO), memory_limit()[0] // 4 // replicas)
 
 
 def _explain(error: Any, kind: type[CacheConfig]) -> str:

@@ -32,6 +32,13 @@ def _redis_url(url: str) -> str:
     return url
 
 
+_DRIVE_WRITES_A_DAY, _LEAST_WRITE_BUDGET = 3, 1 << 40
+
+
+def default_write_budget(disk_size: int) -> int:
+    return max(_DRIVE_WRITES_A_DAY * disk_size, _LEAST_WRITE_BUDGET)
+
+
 class HostSettings(BaseModel):
     host_memory: Size | None = for_service(None, "The arena's size. `serve` defaults to 1 GiB.")
     host_memory_ratio: Annotated[float, Field(gt=0)] | None = for_engine(

@@ -16,6 +16,7 @@ from kvstore.core.address import Address
 from kvstore.engine.attachment import engine_socket
 from kvstore.engine.private_service import PrivateService
 from kvstore.engine.rank_store import Machine
+from kvstore.integrations.vllm.replicas import most_on_this_machine
 
 
 class Placement:
@@ -38,7 +39,9 @@ class Placement:
         else:
             own = None
             if rank == ranks[0]:
-                own = PrivateService(config, private_host_memory(config, len(ranks) * pool_bytes))
+                replicas = max(most_on_this_machine(parallel), 1)
+                size = private_host_memory(config, len(ranks) * pool_bytes, replicas)
+                own = PrivateService(config, size)
                 own.ensure_running()
             given = own and own.address
             address = _broadcast(groups, given) if is_local else gather(groups, given)[ranks[0]]

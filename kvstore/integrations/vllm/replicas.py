@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from vllm import envs
 
 from kvstore.config import CacheConfig
+from kvstore.config.tiers import default_write_budget
 from kvstore.core.address import Address
 from kvstore.core.errors import ConfigError
 
@@ -16,20 +17,18 @@ log = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=CacheConfig)
 
-# The disk tier's default budget. Left to each replica, its floor would count once for each.
-_DRIVE_WRITES_A_DAY, _LEAST_BUDGET = 3, 1 << 40
-
 
 def for_replica(settings: Config, parallel: Any) -> Config:
     """The settings of this replica's private service. `parallel` is vLLM's ParallelConfig."""
     if settings.service or _deployment_size(parallel) == 1:
         return settings
-    rank, replicas = parallel.data_parallel_rank_local or 0, _most_on_this_machine(parallel)
+    rank, replicas = parallel.data_parallel_rank_local or 0, most_on_this_machine(parallel)
     changes = _own_addresses(settings, rank)
     if settings.trace_file:
         changes["trace_file"] = _suffixed(settings.trace_file, rank)
     if size := settings.disk_size:
-        budget = settings.disk_write_budget or max(_DRIVE_WRITES_A_DAY * size, _LEAST_BUDGET)
+        # Left to each replica, the default's floor would count once for each.
+        budget = settings.disk_write_budget or default_write_budget(size)
         changes["disk_path"] = [folder / f"dp{rank}" for folder in settings.disk_path]
         changes |= {"disk_size": size // replicas, "disk_write_budget": budget // replicas}
         if rank == 0:
@@ -47,7 +46,7 @@ def _deployment_size(parallel: Any) -> int:
     return int(max(parallel.data_parallel_size, parallel.elastic_ep_max_dp_size))
 
 
-def _most_on_this_machine(parallel: Any) -> int:
+def most_on_this_machine(parallel: Any) -> int:
     if parallel.data_parallel_external_lb:  # Each replica has a command line of its own.
         return 1
     local_size_is_true = not (

@@ -11,7 +11,6 @@ _ARENA_OVERHEAD = 64
 _LEAST_BLOCKS = 1 << 16
 # A block's place in the index must fit 31 bits.
 _MOST_BLOCKS = 1 << 30
-_DRIVE_WRITES_A_DAY, _LEAST_BUDGET = 3, 1 << 40
 
 
 def most_blocks(config: CacheConfig) -> int:
@@ -24,7 +23,3 @@ def most_blocks(config: CacheConfig) -> int:
 def layout_of(config: CacheConfig) -> Layout:
     drives = len(config.disk_path)
     return Layout.within((config.disk_size or 0) // drives, most_blocks(config) // drives)
-
-
-def default_write_budget(disk_size: int) -> int:
-    return max(_DRIVE_WRITES_A_DAY * disk_size, _LEAST_BUDGET)

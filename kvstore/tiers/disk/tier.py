@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from kvstore.config import CacheConfig
+from kvstore.config.tiers import default_write_budget
 from kvstore.core.errors import ConfigError
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
@@ -38,7 +39,7 @@ class DiskTier:
     def __init__(self, config: CacheConfig, stats: Stats) -> None:
         self._stats = stats
         layout = limits.layout_of(config)
-        budget = config.disk_write_budget or limits.default_write_budget(config.disk_size or 0)
+        budget = config.disk_write_budget or default_write_budget(config.disk_size or 0)
         self._drives = [
             Drive(path, layout, Budget(budget // len(config.disk_path)), config, stats)
             for path in config.disk_path

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from kvstore.config.tiers import default_write_budget
 from kvstore.core.text import format_size
 from kvstore.tiers.disk.format import bytes_on_disk
-from kvstore.tiers.disk.limits import default_write_budget
 
 
 @dataclass(frozen=True)

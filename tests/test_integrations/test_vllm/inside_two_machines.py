@@ -1,5 +1,6 @@
 """A real two-node vLLM. test_sharing.py runs this in a network namespace of its own."""
 
+import os
 import random
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import pytest
 
 import kvstore
 from support.servers import Service, wait_until
-from support.tiny_llama import write_tiny_llama
 from support.vllm_server import VllmServer, transfer_config
 
 pytestmark = pytest.mark.timeout(800)
@@ -47,7 +47,7 @@ def test_one_engine_on_two_machines(on_far_machine, start_redis, scratch, cleanu
         cleanup.enter_context(Service(scratch, runner=where, redis_url=url, host_memory="16MiB"))
         for where in ([], on_far_machine)
     ]
-    folder = write_tiny_llama(scratch / "tiny")
+    folder = os.environ["TINY_MODEL"]
 
     def start(number, where, *flags):
         flags += ("--tensor-parallel-size", 2, "--nnodes", 2, "--node-rank", number)

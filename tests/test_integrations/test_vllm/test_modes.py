@@ -18,11 +18,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm.config import ParallelConfig
 
 from kvstore.client.admin_client import AdminClient
+from kvstore.config.tiers import default_write_budget
 from kvstore.core.errors import ConfigError
 from kvstore.integrations.vllm.replicas import for_replica
 from kvstore.integrations.vllm.settings import Settings
 from kvstore.tiers.disk.format import BLOCKS_FILE
-from kvstore.tiers.disk.limits import default_write_budget
 from kvstore.tools.local_redis import free_port
 from support.servers import ROOT, wait_until
 from support.tiny_blip import write_tiny_blip

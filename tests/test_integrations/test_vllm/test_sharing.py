@@ -1,6 +1,7 @@
 """Real engines that differ in their folder, their tensor-parallel size and their machines."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -65,12 +66,16 @@ def test_two_workers_and_one_share_from_a_folder_and_the_hubs_cache(
     assert json.loads(redis.client.hget("kvstore:v1:namespaces", namespace))["weights"] == "ppo/1"
 
 
-def test_one_engine_on_two_machines():
+def test_one_engine_on_two_machines(scratch):
     """Each machine is a network namespace, which only a process inside the first can reach."""
     alone = ["unshare", "--user", "--map-root-user", "--net"]
     if not shutil.which("ip") or subprocess.run([*alone, "true"], check=False).returncode:
         pytest.skip("this needs iproute2 and unprivileged namespaces")
     tests = Path(__file__).with_name("inside_two_machines.py")
     command = [*alone, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    env = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "TINY_MODEL": str(write_tiny_llama(scratch / "tiny")),
+    }
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
