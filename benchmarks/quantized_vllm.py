@@ -78,7 +78,7 @@ def main() -> None:
     prompts = parser.parse_args().prompts
     with tempfile.TemporaryDirectory() as folder, redis_or_own(None) as url:
         scales = f"{folder}/scales.safetensors"
-        calibrate = [sys.executable, "-m", "kvstore", "calibrate", MODEL, SAMPLE, "-o", scales]
+        calibrate = [sys.executable, "-m", "kvstore", "calibrate", MODEL, str(SAMPLE), "-o", scales]
         subprocess.run(calibrate, check=True, stdout=subprocess.DEVNULL)
         choices: dict[str, dict[str, Any]] = {
             "lossless": {},

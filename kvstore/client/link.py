@@ -78,6 +78,11 @@ class HostLease:
         # Set last, so a reader that sees it also sees every offset.
         self.reason: Reason | None = None
 
+    @property
+    def most_pinned(self) -> int:
+        """In keys, on any machine."""
+        return self.num_blocks
+
     def offsets(self, shard: int, start: int, stop: int) -> list[int]:
         """Where a shard's blocks from `start` to `stop` are, as far as they are ready."""
         if not self.num_blocks:

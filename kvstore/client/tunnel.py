@@ -19,6 +19,8 @@ from kvstore.core.errors import KVStoreError
 _HELLO = struct.Struct("<32sQQ")
 _HELLO_SECONDS = 5.0
 _PIECE_BYTES = 1 << 18
+# A connection that the network has lost for 10 s is given up, so that another is made.
+_TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 10_000}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ class Tunnel:
         self._newest = number
         connection = socket.create_connection((self._relay.host, self._relay.port), timeout)
         with suppress(OSError):  # The caller's read then fails too.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+            for option, value in _TCP_OPTIONS.items():
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
             connection.sendall(_HELLO.pack(self._relay.secret, number, self.oldest_needed))
         return connection
 

@@ -180,7 +180,7 @@ class Admission:
 
     def _settle(self, waiting: Waiting, stopped_waiting: bool) -> None:
         lease, waiting.hit = waiting.lease, _ready(waiting.lease)
-        self._charge(waiting, waiting.hit)
+        self._charge(waiting, lease.most_pinned if lease and waiting.hit else 0)
         if waiting.hint:
             waiting.hint.release()
         if lease and waiting.hit:

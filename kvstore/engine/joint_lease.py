@@ -45,6 +45,11 @@ class JointLease:
     def boot_ids(self) -> list[str]:
         return [part.link.boot_id for part in self._parts]
 
+    @property
+    def most_pinned(self) -> int:
+        """In keys. A machine that has more than the hit keeps it all until the release."""
+        return max((part.lease.num_blocks for part in self._parts), default=0)
+
     def start(
         self,
         links: Sequence[Link],

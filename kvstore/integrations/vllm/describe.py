@@ -52,7 +52,10 @@ def describe_kv(
         names += shape.specs
     name, former = name_weights(vllm_config, settings)
     extra = _engine_settings(vllm_config) | {"layers": _digest(names)}
-    renamed = {} if settings.legacy_names else _renamed_settings(vllm_config, extra)
+    renamed = {} if settings.legacy_names else _renamed_settings(vllm_config, settings, extra)
+    # A draft's path says nothing of its weights, unless they are part of the model's own.
+    is_doubtful = renamed.keys() - {"draft"} or (renamed and not _drafts_itself(vllm_config))
+    formerly = asdict(former) | {f"extra.{each}": extra[each] for each in renamed}
     return KVSpec(
         model=name.model,
         revision=name.revision,
@@ -66,7 +69,7 @@ def describe_kv(
         groups=groups,
         names=model_names(model),
         tokenizer=tokenizer_of(model),
-        formerly=asdict(former) | {f"extra.{each}": extra[each] for each in renamed},
+        formerly={} if is_doubtful else formerly,
     )
 
 
@@ -136,17 +139,24 @@ def _engine_settings(vllm_config: Any) -> dict[str, str]:
     return {name: str(value) for name, value in settings.items() if value}
 
 
-def _renamed_settings(vllm_config: Any, settings: dict[str, str]) -> dict[str, str]:
+def _drafts_itself(vllm_config: Any) -> bool:
+    draft = vllm_config.speculative_config.draft_model_config
+    return bool(draft.model == vllm_config.model_config.model)
+
+
+def _renamed_settings(
+    vllm_config: Any, settings: Settings, named: dict[str, str]
+) -> dict[str, str]:
     """Those of `_engine_settings` that are named otherwise than in the first release."""
     draft, ranks = vllm_config.speculative_config, vllm_config.parallel_config.tensor_parallel_size
     renamed = {}
-    if "draft" in settings and (own := draft.draft_model_config):
+    if "draft" in named and not settings.revision and (own := draft.draft_model_config):
         load_config = getattr(draft, "draft_load_config", None) or vllm_config.load_config
         if content := fingerprint_model(own, load_config):
             renamed["draft"] = f"{draft.method} {content} {_digest(own.hf_config.to_dict())}"
     # Each rank makes up its own part of dummy weights, so no other size has the same.
-    if "dummy_weights_seed" in settings and ranks > 1:
-        renamed["dummy_weights_seed"] = f"{settings['dummy_weights_seed']} on {ranks} ranks"
+    if "dummy_weights_seed" in named and ranks > 1:
+        renamed["dummy_weights_seed"] = f"{named['dummy_weights_seed']} on {ranks} ranks"
     return renamed
 
 

@@ -19,6 +19,8 @@ _BESIDE_SAFETENSORS = re.compile(
     r"(pytorch_model|consolidated|training_args|optimizer|scheduler|scaler|rng_state).*\.(bin|pth?)"
 )
 _SAFETENSORS_FORMATS = ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor")
+# Any other loader may take the weights from where we do not look.
+_FILE_FORMATS = (*_SAFETENSORS_FORMATS, "pt", "npcache", "sharded_state", "runai_streamer")
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ def name_weights(vllm_config: Any, settings: Settings) -> tuple[Name, Name]:
 
 
 def fingerprint_model(model: Any, load_config: Any) -> str | None:
-    """Of the files that vLLM loads, wherever they are. None if it loads no weights from files."""
-    if load_config.load_format == "dummy":
+    """Of the files that vLLM loads, wherever they are. None if we cannot tell which those are."""
+    if load_config.load_format not in _FILE_FORMATS or model.model_weights:
         return None
     try:
         if os.path.isfile(model.model):
@@ -88,7 +90,11 @@ def _folders(model: Any, load_config: Any) -> list[Path]:
     if os.path.isdir(model.model):
         return [Path(model.model)]
     # With --download-dir, the configs and the weights are in different places.
-    commit, caches = _revision(model, False), [constants.HF_HUB_CACHE, load_config.download_dir]
+    try:
+        commit = _revision(model, sampled=False)
+    except ConfigError:  # It has not been downloaded.
+        return []
+    caches = constants.HF_HUB_CACHE, load_config.download_dir
     folders = (snapshot_folder(cache, model.model, commit) for cache in caches if cache)
     return [folder for folder in folders if folder.is_dir()]
 
@@ -111,5 +117,5 @@ def _loaded_files(names: list[str], model: Any, load_format: str) -> list[str]:
     if is_multimodal:
         wanted.append(r".*processor_config\.json")
     if model.trust_remote_code and (is_multimodal or model.using_transformers_backend()):
-        wanted.append(r".*(modeling|processing).*\.py")
+        wanted.append(r".*\.py")
     return weights and weights + [name for name in names if re.fullmatch("|".join(wanted), name)]

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
 from kvstore.core.namespace import Namespace
+from kvstore.core.spec import KVSpec
 from kvstore.engine.groups import make_groups
 from kvstore.engine.rank_store import RankStore
 from kvstore.integrations.vllm.describe import describe_kv, describe_layout
@@ -36,6 +37,7 @@ class WorkerHalf:
         if not self._shapes:
             raise refusal("one of its pipeline stages has no KV cache")
         self.store = RankStore()
+        self._spec: KVSpec | None = None
         self._placement: Placement | None = None
         self._weights_fields: dict[str, str] = {}
         # The step whose saves have not been started.
@@ -48,7 +50,10 @@ class WorkerHalf:
         layers = paged_tensors(shapes, kv_caches)
         layout = describe_layout(self._kv_cache_config, layers[0].device)
         ranks = get_tp_group().rank_in_group, get_pp_group().rank_in_group
-        spec = describe_kv(vllm_config, settings, shapes, layout, layers[0].device, *ranks)
+        # The scheduler keeps the first names, even if the files have changed since.
+        spec = self._spec = self._spec or describe_kv(
+            vllm_config, settings, shapes, layout, layers[0].device, *ranks
+        )
         orders = page_orders(vllm_config, shapes, settings) if self._looks_inside_pages else []
         groups = make_groups(spec, settings, layers, layout, orders=orders)
         name, private = engine_name(vllm_config, settings), {}

@@ -8,7 +8,7 @@ import pytest
 
 from support.servers import wait_until
 from support.vllm_layers import SHAPES, attention, window
-from support.vllm_scheduler import prompt
+from support.vllm_scheduler import BLOCK_BYTES, prompt
 
 
 @pytest.fixture
@@ -107,6 +107,24 @@ def test_a_promise_outlasts_a_broken_connection(patient, nodes):
     engine.run()
     assert engine.began_at[request.request_id] == 96
     far.wait_for_no_pins()
+
+
+def test_the_budget_counts_what_a_machine_pins_past_the_hit(patient, start_service):
+    near, far = start_service(), start_service()
+    engine = patient([near, far], max_promised=60 * BLOCK_BYTES)
+    prompts = [prompt(16, 99) + prompt(305, number) for number in range(6)]
+    for each in prompts:
+        engine.hit(each)
+    far.admin.clear(None, ["host"])
+    engine.hit(prompts[0][:17])
+    engine.forget_device()
+    admission = engine.scheduler.connector._scheduler._admission
+    for each in prompts:
+        waiting = admission.get(engine.add(each).request_id)
+        wait_until(lambda: (waiting.lease or waiting.hint).reason)  # noqa: B023
+        admission.end_step()
+    assert 0 < admission._charged <= 60 * BLOCK_BYTES
+    assert near.status()["host"]["pinned_bytes"] <= 60 * BLOCK_BYTES
 
 
 def test_the_relay_serves_nobody_without_its_secret(patient, nodes):

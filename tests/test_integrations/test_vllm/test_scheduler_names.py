@@ -6,12 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tokenizers
+import torch
 from huggingface_hub import constants
 from safetensors.numpy import save
+from vllm.config import ModelConfig
 
 from kvstore import ConfigError, ConflictError
+from kvstore.integrations.vllm.describe import describe_kv
 from kvstore.integrations.vllm.identity import name_weights
 from kvstore.integrations.vllm.settings import Settings
+from kvstore.integrations.vllm.shapes import Shape
 from support.servers import wait_until
 from support.vllm_scheduler import make_config, prompt
 
@@ -70,6 +74,37 @@ def test_released_blocks_hit_unless_their_name_left_a_doubt(
     service.admin.clear(None, ["host"])
     assert patient(service, options=options).hit(prompt(40)) == hit
     assert patient(service, options=options, legacy_names=True).hit(prompt(40)) == 32
+
+
+def test_what_may_differ_unseen_is_never_shared(folder, monkeypatch):
+    def name(path, load_format="auto", **files):
+        vllm_config = make_config(folder(path, **files), None, trust_remote_code=True)
+        vllm_config.load_config.load_format = load_format
+        monkeypatch.setattr(ModelConfig, "using_transformers_backend", lambda _: True)
+        return name_weights(vllm_config, Settings())[0]
+
+    assert name("a") == name("b")
+    assert name("c", "tensorizer") != name("d", "tensorizer")
+    assert name("e", **{"rotary.py": b"1"}) != name("f", **{"rotary.py": b"2"})
+
+
+def test_a_draft_is_known_by_its_content_and_never_by_its_former_path(folder, monkeypatch):
+    vllm_config, cpu = make_config(folder("target"), None), torch.device("cpu")
+    monkeypatch.setattr(type(vllm_config), "num_hash_lookahead_tokens", 0)
+
+    def describe(path, weights):
+        draft = make_config(folder(path, **{"model.safetensors": weights}), None).model_config
+        vllm_config.speculative_config = SimpleNamespace(
+            method="eagle", model=draft.model, draft_model_config=draft
+        )
+        shape = Shape(
+            {"layer": SimpleNamespace(tp_replicated=False, shapes=1, dtypes=1)}, 16, None, True
+        )
+        return describe_kv(vllm_config, Settings(), [shape], "", cpu, 0, 0)
+
+    first = describe("a", b"1")
+    assert describe("b", b"1") == first != describe("c", b"2")
+    assert not first.formerly
 
 
 def test_people_find_an_engine_and_its_tokenizer_by_any_name(patient, service, folder):
