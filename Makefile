@@ -65,8 +65,9 @@ bench-policy: .venv/ready
 bench-quantized: .venv/ready redis
 	$(BIN)/python benchmarks/quantized.py $(ARGS)
 
-bench-quantized-vllm: redis
-	VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/quantized_vllm.py $(ARGS)
+bench-quantized-vllm: .venv/ready redis
+	VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/quantized_vllm.py \
+		--kvstore $(BIN)/kvstore $(ARGS)
 
 bench-vllm: redis
 	scripts/vllm-python 0.33.0 benchmarks/hashing.py

@@ -9,7 +9,6 @@ import math
 import multiprocessing
 import os
 import subprocess
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
@@ -50,7 +49,9 @@ def score(settings: dict[str, Any], prompts: int) -> Scores:
     ids = llm.get_tokenizer()(text, verbose=False)["input_ids"]
     scores = Scores([], [], core.namespace.block_bytes)
     # vLLM then gives logprobs for the part of the prompt that it computes.
-    scoring = vllm.SamplingParams(max_tokens=1, prompt_logprobs=1, skip_reading_prefix_cache=False)
+    scoring = vllm.SamplingParams(
+        max_tokens=1, prompt_logprobs=1, detokenize=False, skip_reading_prefix_cache=False
+    )
     with closing(AdminClient(str(core.attachment.address))) as admin:
         for start in range(0, prompts * (PREFIX + SCORED), PREFIX + SCORED):
             prompt = ids[start : start + PREFIX + SCORED + 1]
@@ -75,10 +76,12 @@ def score(settings: dict[str, Any], prompts: int) -> Scores:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=int, choices=range(1, 5), default=4)
-    prompts = parser.parse_args().prompts
+    parser.add_argument("--kvstore", default="kvstore", help="one that has the transformers extra")
+    options = parser.parse_args()
+    prompts = options.prompts
     with tempfile.TemporaryDirectory() as folder, redis_or_own(None) as url:
         scales = f"{folder}/scales.safetensors"
-        calibrate = [sys.executable, "-m", "kvstore", "calibrate", MODEL, str(SAMPLE), "-o", scales]
+        calibrate = [options.kvstore, "calibrate", MODEL, str(SAMPLE), "-o", scales]
         subprocess.run(calibrate, check=True, stdout=subprocess.DEVNULL)
         choices: dict[str, dict[str, Any]] = {
             "lossless": {},

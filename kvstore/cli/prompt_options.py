@@ -17,7 +17,7 @@ from kvstore.cli.rendering import is_token_ids, render
 from kvstore.client.admin_client import AdminClient
 from kvstore.core.address import Address
 from kvstore.core.hub import hub_id_of
-from kvstore.core.text import decode, read_text, read_tokens, without_comments
+from kvstore.core.text import decode, read_text, read_tokens, suggest, without_comments
 
 _TARGETS = ("engine", "model", "namespace")
 _PROMPT_OPTIONS = [
@@ -36,7 +36,7 @@ _PROMPT_OPTIONS = [
     click.option("--keys-file", metavar="FILE"),
     click.option("--text", help="Text, exactly as the engine sees it, chat template included."),
     click.option("--text-file", metavar="FILE"),
-    click.option("--tokenizer", metavar="MODEL", help="For text. Defaults to the target's model."),
+    click.option("--tokenizer", metavar="MODEL", help="For text. Defaults to the engine's."),
     click.option(
         "--salt", help="The request's cache salt. With keys, the one they were made with."
     ),
@@ -170,13 +170,17 @@ def _only_engine(client: AdminClient) -> str:
 
 def _tokenizer_of(client: AdminClient, chain: dict[str, Any]) -> str:
     """The one that the engine names, or else that of the model's name."""
+    known = []
     for engine in client.engines():
-        is_named = chain["engine"] == engine.name or chain["model"] in engine.model_names
+        known += (names := [engine.model, *engine.model_names])
+        is_named = chain["engine"] == engine.name or chain["model"] in names
         if is_named or chain["namespace"] in engine.namespace_ids:
             source = engine.tokenizer or engine.model
             # The engine's copy of a hub model may be in another container.
             return (not os.path.exists(source) and hub_id_of(Path(source))) or source
-    models = [chain["model"]] if chain["model"] else []
+    if model := chain["model"]:
+        raise ValueError(f"no engine runs {model!r}{suggest(model, known)}")
+    models = []
     if chain["namespace"]:
         listed = client.namespaces()["namespaces"]
         models = [each["fields"]["model"] for each in listed if each["id"] == chain["namespace"]]

@@ -88,6 +88,8 @@ class KVSpec:
                 raise ValueError(f"{kind}_rank is {rank!r}, but {kind}_size is {size}")
         if not all(isinstance(text, str) for pair in self.extra.items() for text in pair):
             raise ValueError("extra must map strings to strings")
+        if not isinstance(self.formerly, Mapping):
+            raise ValueError(f'formerly is like {{"model": "old-name"}}, not {self.formerly!r}')
         texts = (*self.names, self.tokenizer, *self.formerly, *self.formerly.values())
         if isinstance(self.names, str) or not all(isinstance(text, str) for text in texts):
             raise ValueError("names is a list of strings, and tokenizer and formerly hold strings")

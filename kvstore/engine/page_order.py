@@ -13,7 +13,7 @@ from kvstore_kernels.pages import Layer, Pages
 _AXES = ["kv", "token", "head", "dim"]
 # How many values may share a computed scale. Each scale takes four bytes.
 _RUNS = range(32, 257, 8)
-_USUAL_RUN = 128
+_OTHER_RUNS = 128, 64, 32, 16, 8
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,12 @@ def named_order(
     """For a layout that names the dimensions besides the block's. `is_cut`: into head shards."""
     names = [name.strip() for name in layout.split(",")]
     sizes = [2, block_size, None if is_cut else spec.num_kv_heads, spec.head_dim]
+    has_halves = sorted(names) == sorted(_AXES) and names[-1] == "dim"
+    lacks = "is not kv,token,head in some order and then dim"
     return PageOrder(
-        f"the layout {layout!r} is not {','.join(_AXES)} in some order",
+        f"the layout {layout!r} {lacks if 'head' in names else 'names no dimension `head`'}",
         partial(_head_dim, names, block_dim, spec.num_kv_heads) if "head" in names else None,
-        partial(_halves, names, block_dim, sizes) if sorted(names) == sorted(_AXES) else None,
+        partial(_halves, names, block_dim, sizes) if has_halves else None,
         spec.total_kv_heads,
     )
 
@@ -57,9 +59,17 @@ def runs_of(layer: Layer, block_dim: int) -> list[torch.Tensor]:
         side_by_side = (size for dim, size in enumerate(tensor.shape) if tensor.stride(dim) == 1)
         # The innermost dimension is likely to be a head or a latent, whose values are alike.
         innermost, adjacent = max(side_by_side, default=1), values.shape[-1]
-        choices = innermost, math.gcd(innermost, _USUAL_RUN)
-        fitting = (each for each in choices if each in _RUNS and not adjacent % each)
-        runs = [values.unflatten(-1, (-1, next(fitting, math.gcd(adjacent, _USUAL_RUN))))]
+        rows = values.shape[-2] if values.dim() > 2 else 1
+        choices = [each for each in (innermost, math.gcd(innermost, 128)) if each in _RUNS]
+        # The kernels move scales four at a time.
+        fitting = (
+            run
+            for run in (*choices, *_OTHER_RUNS)
+            if not (adjacent % run or rows * adjacent // run % 4)
+        )
+        if not (length := next(fitting, 0)):
+            raise ValueError(f"a block's {adjacent} adjacent values are not a multiple of 32")
+        runs = [values.unflatten(-1, (-1, length))]
         while runs[0].dim() > 4:
             runs = [piece for each in runs for piece in each.unbind(1)]
         pages += [each if each.dim() == 4 else each.unsqueeze(2) for each in runs]

@@ -235,7 +235,9 @@ class Engine:
             patch.multiple(
                 self.config.parallel_config, tensor_parallel_size=ranks, nnodes=1 + bool(services)
             ),
-            patch.object(placement, "gather", lambda *_: services),
+            patch.object(
+                placement, "gather", lambda _, it: [it] if isinstance(it, str) else services
+            ),
             patch.dict(
                 self.config.kv_transfer_config.kv_connector_extra_config,
                 {"service": services[rank].address} if services else {},

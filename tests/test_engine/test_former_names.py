@@ -64,7 +64,13 @@ def test_replicated_kv_needs_no_setting_and_finds_its_released_blocks(service, c
 
 
 @pytest.mark.parametrize(
-    "odd", [{"formerly": {"dtype": "float32"}}, {"names": "chat"}, {"formerly": {"model": 1}}]
+    "odd",
+    [
+        {"formerly": {"dtype": "float32"}},
+        {"names": "chat"},
+        {"formerly": "old"},
+        {"formerly": {"model": 1}},
+    ],
 )
 def test_a_spec_refuses_odd_names(odd):
     with pytest.raises(ValueError, match=next(iter(odd))):

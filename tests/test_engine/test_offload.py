@@ -124,14 +124,14 @@ def test_recurrent_state_stays_exact_but_apart_from_lossless_engines(cleanup):
 @pytest.mark.parametrize(
     ("layers", "layout", "message"),
     [
-        (pool(4, 3, 3), "latent", "multiples of 16 bytes"),
+        (pool(4, 3, 3), "latent", "9 adjacent values are not a multiple of 32"),
         ([[*pool(4, 16, 64), *pool(4, 16, 32)]] * 2, "latent and index", "differ in shape"),
         (pool(4, 2, 2, 16, 32), LAYOUT, r"\[4, 2, 2, 16, 32\] is not .* token=16"),
         (pool(4, 16, 2, 64), LAYOUT, "is not blocks of"),
         ([[*pool(4, 16, 2, 32), torch.ones(4)]] * 2, LAYOUT, "is not blocks of"),
         (pool(4, 2, 16, 2, 32, dtype=torch.float32), LAYOUT, "float32, not float16"),
         ([each[..., 1:33] for each in pool(4, 2, 16, 2, 40)], LAYOUT, "multiples of 16 bytes"),
-        (pool(4, 2, 16, 32, 2), "kv,token,dim,head", "side by side"),
+        ([each.transpose(3, 4) for each in pool(4, 2, 16, 32, 2)], LAYOUT, "side by side"),
     ],
 )
 def test_a_pool_whose_meaning_is_not_known_is_refused(layers, layout, message):
@@ -144,6 +144,8 @@ def test_a_pool_whose_meaning_is_not_known_is_refused(layers, layout, message):
     [
         (lambda new: new(8, 16, 576), 64),
         (lambda new: new(8, 16, 80), 80),
+        (lambda new: new(8, 16, 264), 32),
+        (lambda new: new(8, 16, 8), 32),
         (lambda new: new(8, 2, 4, 16, 8), 128),
         (lambda new: new(2, 3, 8, 16, 64).permute(2, 0, 3, 1, 4), 64),
         (lambda new: [new(8, 16, 64), new(8, 16, 64)], 64),
@@ -169,7 +171,7 @@ def test_computed_scales_need_no_known_order(service, cleanup, cut, run):
 def test_calibrated_scales_need_a_known_order(tmp_path):
     write_scales(tmp_path / "scales")
     config = kvstore.CacheConfig(offload_dtype="int8", kv_scales=tmp_path / "scales")
-    with pytest.raises(kvstore.ConfigError, match=r"'flash' is not .*set calculate_kv_scales"):
+    with pytest.raises(kvstore.ConfigError, match=r"'flash' names no .*set calculate_kv_scales"):
         kvstore.TensorStore(SPEC, config, layers=pool(4, 2, 16, 2, 32), layout="flash")
 
 

@@ -65,7 +65,7 @@ def model_names(model: Any) -> list[str]:
     hub_id = hub_id_of(Path(model.model)) if os.path.exists(model.model) else model.model
     served = model.served_model_name
     given = served if served != model.model else None
-    return [name for name in (hub_id, given, _path_name(model), served) if name]
+    return [name for name in (hub_id, given, _path_name(model), model.model) if name]
 
 
 def tokenizer_of(model: Any) -> str:

@@ -26,13 +26,21 @@ class Placement:
     """
 
     def __init__(
-        self, parallel: Any, groups: Sequence[Any], config: CacheConfig, rank: int, pool_bytes: int
+        self,
+        parallel: Any,
+        groups: Sequence[Any],
+        config: CacheConfig,
+        name: str,
+        rank: int,
+        pool_bytes: int,
     ) -> None:
         num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         is_local = parallel.nnodes == 1 and parallel.distributed_executor_backend in ("mp", "uni")
         places = [None] * num_ranks if is_local else gather(groups, _place(parallel))
         ranks = tuple(number for number, place in enumerate(places) if place == places[rank])
         self.machine = Machine(list(dict.fromkeys(places)).index(places[rank]), ranks)
+        # Each machine has its own command line, and may well have its pod's name in it.
+        self.engine_name: str = name if is_local else gather(groups, name)[0]
         self.service: Address | PrivateService
         if config.service:
             self.service = address = Address.parse(config.service)

@@ -87,6 +87,8 @@ class SchedulerHalf:
         self._weights = Weights(settings.fixed_weights, lambda: self._loop.wake())
         # What the namespaces have of the weights' name: ours, and the workers'.
         self._weights_fields = self._workers_fields = self._weights.fields
+        # vLLM's own cache may have blocks from before the weights were named.
+        self._has_unnamed_blocks = False
         self._requests: dict[str, _Tracked] = {}
         # Each with its request, and the keys that are being copied.
         self._loading: dict[str, tuple[Waiting, Any, range]] = {}
@@ -159,7 +161,10 @@ class SchedulerHalf:
 
     def match(self, request: Any, computed_tokens: int) -> int | None:
         """Tokens past `computed_tokens` that every rank can load, or None to be asked again."""
-        tokens = self._match(self._track(request), computed_tokens)
+        tracked = self._track(request)
+        if not self._loads:  # So a request that waited out a pause runs under the new name.
+            self._follow_weights()
+        tokens = self._match(tracked, computed_tokens)
         self._turned_away = None if tokens is None else request
         return tokens
 
@@ -197,9 +202,7 @@ class SchedulerHalf:
 
     def needs_a_step(self) -> bool:
         is_renamed = self._workers_fields is not self._weights.fields
-        has_news = (is_renamed and "weights" in self._weights.fields) or (
-            self.events and self.events.pending
-        )
+        has_news = is_renamed or (self.events and self.events.pending)
         has_news = has_news and not self._loop.is_resting
         return self._cache.needs_a_step() or self.saves.pending or bool(has_news)
 
@@ -285,11 +288,7 @@ class SchedulerHalf:
         self._cache.reset()
         if fixed:
             return
-        for tracked in self._requests.values():
-            tracked.stale = tracked.request.num_computed_tokens > 0
-        has_old_blocks = any(block.block_hash for block in self._manager.block_pool.blocks)
-        has_old_requests = any(tracked.stale for tracked in self._requests.values())
-        self._weights.reset(cache_is_empty=not (has_old_blocks or has_old_requests))
+        self._weights.reset()
         self._follow_weights()
 
     def close(self) -> None:
@@ -356,9 +355,15 @@ class SchedulerHalf:
         return waited < _JOIN_SECONDS and self._cache.will_bring(hashes, tracked.local, patient)
 
     def _hit_is_doubtful(self, tracked: _Tracked) -> bool:
-        """Whether it starts from blocks that another revision of its adapter may have left."""
+        """Whether it starts from blocks that other weights, or its adapter's, may have left."""
         request = tracked.request
         has_own_hit = request.num_computed_tokens > tracked.loaded
+        if has_own_hit and self._has_unnamed_blocks:
+            self._warn_once(
+                "the weights were named while requests ran. Those that hit vLLM's own cache are not"
+                " saved until the engine has been idle: pause it for the next update"
+            )
+            return True
         if not (tracked.revision and has_own_hit and self._adapters.is_mixed(request.lora_request)):
             return False
         self._warn_once(
@@ -378,6 +383,7 @@ class SchedulerHalf:
             self.events.on_evicted(keys, on_disk)
 
     def _on_cache_emptied(self) -> None:
+        self._has_unnamed_blocks = False
         self._hint_blocks.forget()
         self._adapters.forget_cached()
         self._cache.reset()
@@ -391,18 +397,28 @@ class SchedulerHalf:
     def _on_weight_version(self, version: str) -> None:
         name = f"{self._settings.training_run}/{version}"
         if self._weights.fields != {"weights": name}:
-            self._reset()  # Whatever was computed until now may be from the weights before.
-            if problem := self._weights.name(name):
-                log.warning("the weights are not named %r, since the engine %s", name, problem)
+            self._reset()
+            if version.strip():
+                self._weights.name(name)
 
     def _follow_weights(self) -> None:
-        """Move to the namespaces of the weights' present name. Only between two steps."""
+        """Move to the namespaces of the weights' present name. Not while a step has tickets."""
         if self._weights_fields is not (fields := self._weights.fields):
             self._weights_fields = fields
+            # Whatever has been computed until now may be from the weights before.
+            self.saves.forget(runs_too=True)
+            for tracked in self._requests.values():
+                tracked.stale = tracked.request.num_computed_tokens > 0
+            self._has_unnamed_blocks = "weights" in fields and (
+                any(block.block_hash for block in self._manager.block_pool.blocks)
+                or any(tracked.stale for tracked in self._requests.values())
+            )
             self._cache.reset()
             if self.events:
                 self.events.reset()
             self._use_namespaces()
+        if self._has_unnamed_blocks and not (self._requests or self._loading):
+            self._manager.reset_prefix_cache()
 
     def _use_namespaces(self) -> None:
         namespaces = [

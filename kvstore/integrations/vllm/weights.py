@@ -15,25 +15,22 @@ class Weights:
         self._are_fixed, self._wake = are_fixed, wake
         self._lock = threading.Lock()
         self.fields: dict[str, str] = {}
-        # vLLM's own cache may hold blocks from before the reset, which a request would save.
-        self._old_blocks_remain = False
 
-    def reset(self, cache_is_empty: bool) -> None:
+    def reset(self) -> None:
         with self._lock:
             self.fields = {"private": secrets.token_hex(8)}
-            self._old_blocks_remain = not cache_is_empty
 
     def name(self, name: str) -> str:
         """Thread-safe. Gives why it will not, or nothing."""
         with self._lock:
+            if not name.strip():
+                return "takes no blank name"
             if self.fields == {"weights": name}:
                 return ""
             if self._are_fixed:
                 return "has fixed_weights set"
             if "private" not in self.fields:
                 return "has had no reset since its weights were last named: reset it first"
-            if self._old_blocks_remain:
-                return "could not empty its own cache at the last reset: reset it again when idle"
             self.fields = {"weights": name}
         log.warning("the engine's weights are now named %r", name)
         self._wake()

@@ -56,14 +56,6 @@ class WorkerHalf:
         )
         orders = page_orders(vllm_config, shapes, settings) if self._looks_inside_pages else []
         groups = make_groups(spec, settings, layers, layout, orders=orders)
-        name, private = engine_name(vllm_config, settings), {}
-        if settings.hash_seed == RANDOM_SEED:
-            private = {"private": name}
-            log.warning(
-                "vLLM's hash seed is random, so no other replica and no restart can hit this"
-                " engine's blocks: set PYTHONHASHSEED, or use a sha256 algorithm"
-            )
-        self._fields = [(numbers[each.number], dict(each.fields) | private) for each in groups]
         if not self._placement:
             # vLLM lays its groups over each other, in one pool.
             pool_bytes = max(
@@ -71,7 +63,16 @@ class WorkerHalf:
                 for number in numbers
             )
             talk, parallel = (get_tp_group(), get_pp_group()), vllm_config.parallel_config
-            self._placement = Placement(parallel, talk, settings, spec.rank, pool_bytes)
+            name = engine_name(vllm_config, settings)
+            self._placement = Placement(parallel, talk, settings, name, spec.rank, pool_bytes)
+        name, private = self._placement.engine_name, {}
+        if settings.hash_seed == RANDOM_SEED:
+            private = {"private": name}
+            log.warning(
+                "vLLM's hash seed is random, so no other replica and no restart can hit this"
+                " engine's blocks: set PYTHONHASHSEED, or use a sha256 algorithm"
+            )
+        self._fields = [(numbers[each.number], dict(each.fields) | private) for each in groups]
         place = self._placement.service, self._placement.machine
         # With async scheduling, one more than the pipeline has stages.
         self.store.open(spec, settings, name, groups, self._namespaces(), *place, spec.pp_size + 1)

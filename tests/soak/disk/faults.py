@@ -58,8 +58,10 @@ def damage_while_stopped(rig, rng, seconds):
 def damage_while_running(rig, rng, seconds):
     service = rng.choice(rig.services)
     found = service.health()["checksum_failures"]
-    _damage(rig, service, rng)
-    _read_from_disk(rig, service, seconds, since=found)
+    for _ in range(10):  # On a busy machine, few blocks are read meanwhile.
+        _damage(rig, service, rng)
+        if _read_from_disk(rig, service, seconds, since=found):
+            return
 
 
 def move_folder(rig, rng, seconds):
@@ -163,6 +165,7 @@ def _read_from_disk(rig, service, seconds, since):
     time.sleep(seconds)
     found = service.health()["checksum_failures"] - since
     rig.journal.effects["damaged records found on disk"] += found
+    return found
 
 
 def _expect_left_out(rig, service, number, label):

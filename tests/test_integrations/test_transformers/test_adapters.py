@@ -121,7 +121,7 @@ def test_legacy_names_find_what_was_stored_without_those_settings(wrap, monkeypa
 
     with monkeypatch.context() as first_release:
         first_release.setattr(adapters, "settings_outside_weights", lambda _: [])
-        hit()
+        hit(legacy_names=True)
     assert hit(legacy_names=True) == blocks
     assert blocks == 0 or hit() == 0
 

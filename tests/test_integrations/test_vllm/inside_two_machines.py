@@ -55,7 +55,7 @@ def test_one_engine_on_two_machines(on_far_machine, start_redis, scratch, cleanu
         env = {"VLLM_HOST_IP": ADDRESSES[number], "GLOO_SOCKET_IFNAME": "wire"}
         env["KVSTORE_SERVICE"] = nodes[number].address
         options = {"model": folder, "kv_bytes": 1 << 24, "python": (*where, sys.executable)}
-        transfer = transfer_config(name="wide", prefetch_timeout=20)
+        transfer = transfer_config(name=("wide", "ignored")[number], prefetch_timeout=20)
         return VllmServer(scratch, transfer, *flags, env=env, **options)
 
     cleanup.push(start(1, on_far_machine, "--headless"))

@@ -142,16 +142,50 @@ def test_replicas_share_at_once_under_the_name_of_their_new_weights(patient, ser
     assert [each.hit(prompt(70)) for each in (first, second)] == [0, 64]
 
 
-def test_no_name_is_taken_while_old_kv_could_be_saved_under_it(patient, service, open_store):
-    busy = patient(service, name="busy")
-    busy.add(prompt(70), new_tokens=5)
-    while not busy.computed["r0"]:
-        busy.step()
-    assert not busy.scheduler.reset_prefix_cache(reset_connector=True)
-    busy.run()
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_nothing_from_before_the_name_is_saved_under_it(patient, service, is_busy):
+    late, other = patient(service, name="late"), patient(service, name="other")
+    train(late, 0)
+    late.hit(prompt(70))
+    if is_busy:
+        late.add(prompt(70, 1), new_tokens=20)
+        while not late.computed["r1"]:
+            late.step()
+    train(other, 0)
+    service.admin.name_weights("new", None, "llama")
+    request = late.add(prompt(70))
+    late.run()
+    assert late.began_at[request.request_id] == 64 * is_busy
+    assert [other.hit(prompt(70)), other.hit(prompt(70, 1))] == [0 if is_busy else 64, 0]
+    late.add(prompt(100))
+    late.run()
+    assert other.hit(prompt(100)) == 96
+
+
+def test_requests_that_waited_for_the_name_are_all_saved(patient, service):
+    first, other = patient(service, name="first"), patient(service, name="other")
+    for engine in (first, other):
+        train(engine, 1)
+    first.add(prompt(100))
+    longer = first.add(prompt(200))
+    service.admin.name_weights("new", None, "llama")
+    first.run()
+    assert first.began_at[longer.request_id] == 96
+    assert other.hit(prompt(200)) == 192
+
+
+def test_an_idle_engine_leaves_its_blocks_at_a_reset(patient, service, looping):
+    loop, engine = looping(lambda: patient(service))
+    loop.call(engine.hit, prompt(70))
+    loop.call(train, engine, 1)
+    wait_until(lambda: not service.admin.lookup(prompt(70), engine=engine.name).num_blocks)
+
+
+def test_a_name_is_refused_with_its_cause(patient, service, open_store):
+    patient(service, name="fresh")
     train(patient(service, name="fixed", fixed_weights=True), 0)
     open_store(service, name="store")
-    for name, cause in {"busy": "not empty", "fixed": "fixed_weights", "store": "no sched"}.items():
+    for name, cause in {"fresh": "no reset", "fixed": "fixed_weights", "store": "no sched"}.items():
         done = service.cli("weights", "new", "--engine", name)
         assert (done.returncode, cause in done.stderr) == (1, True)
     with pytest.raises(ConfigError, match="leave fixed_weights out"):
@@ -159,18 +193,15 @@ def test_no_name_is_taken_while_old_kv_could_be_saved_under_it(patient, service,
 
 
 def test_a_trainers_weight_version_names_them_within_its_run(patient, service, looping):
-    def after_an_update(run, version, weights, empty=True):
+    def after_an_update(run, version, weights):
         loop, engine = looping(lambda: patient(service, training_run=run))
         loop.call(engine.hit, prompt(40, 9))
         core = engine.workers[0]._worker.store.core
-        if empty:
-            loop.call(engine.forget_device)
         engine.model.weights = weights
         loop.call(loop.set_weight_version, version)
-        if empty:  # An idle engine moves too, so that routers' hints find the new blocks.
-            wait_until(lambda: "weights" in core.namespace.fields)
+        # An idle engine moves too, so that routers' hints find the new blocks.
+        wait_until(lambda: "weights" in core.namespace.fields)
         return loop.call(engine.hit, prompt(70))
 
     updates = [("ppo", "1", 1), ("ppo", "1", 1), ("dpo", "1", 2), ("ppo", "2", 3)]
     assert [after_an_update(*each) for each in updates] == [0, 64, 0, 0]
-    assert after_an_update("ppo", "1", 1, empty=False) == 0
