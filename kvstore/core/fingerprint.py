@@ -31,6 +31,8 @@ _SAMPLE_BYTES = 4096
 # File systems round timestamps, so a file this new could change again and keep its own.
 _SETTLING_NS = 2_000_000_000
 _READING_THREADS = 8
+# In bytes a second. A process that is slower than this is not waited for.
+_SLOWEST_READ_RATE = 50e6
 
 
 def weights_revision(model: str, revision: str | None = None, *, sampled: bool = False) -> str:
@@ -92,7 +94,7 @@ def _remembered_digest(file: Path, sampled: bool, size: int, *version: int) -> b
     with ExitStack() as stack:
         with suppress(OSError):  # An engine's ranks start together, and one reads for all.
             note.parent.mkdir(0o700, parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(note.open("ab")), fcntl.LOCK_EX)
+            _wait_for_lock(stack.enter_context(note.open("ab")), size / _SLOWEST_READ_RATE)
         with suppress(OSError):
             saved = note.read_bytes()
             if saved[16:] == xxhash.xxh3_128_digest(label + saved[:16]):
@@ -103,6 +105,15 @@ def _remembered_digest(file: Path, sampled: bool, size: int, *version: int) -> b
         except OSError as error:
             log.warning("%r is read whole at each start: set XDG_CACHE_HOME (%s)", str(file), error)
         return digest
+
+
+def _wait_for_lock(note: BinaryIO, seconds: float) -> None:
+    """It gives up in time, since the holder may be frozen."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(note, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.05)
 
 
 def _digest(file: Path, sampled: bool) -> bytes:

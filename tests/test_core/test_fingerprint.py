@@ -1,5 +1,6 @@
 """Names for weights on disk."""
 
+import fcntl
 import os
 import time
 
@@ -134,3 +135,15 @@ def test_without_a_place_for_notes_it_warns_and_still_answers(tmp_path, reads, c
     folder = write_weights(tmp_path / "model")
     assert revision_after_restart(folder) == revision_after_restart(folder)
     assert "set XDG_CACHE_HOME" in caplog.text
+
+
+def test_a_frozen_reader_of_the_same_file_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(fingerprint, "_SETTLING_NS", -1)
+    (tmp_path / "model.bin").write_bytes(bytes(17 << 20))
+    expected = fingerprint.fingerprint_files(tmp_path)
+    fingerprint._remembered_digest.cache_clear()
+    (note,) = (tmp_path / "cache/kvstore/fingerprints").iterdir()
+    with note.open("wb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert fingerprint.fingerprint_files(tmp_path) == expected
