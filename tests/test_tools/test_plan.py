@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import sys
 
 import pytest
 import torch
@@ -239,6 +240,13 @@ def test_the_service_hits_as_often_as_the_planner_says_from_its_own_recording(
 def test_a_real_disk_hits_about_as_the_planner_says(start_service, cleanup, scratch):
     file, chains, size = scratch / "trace.jsonl", as_keys(chats(200)), "2MiB"
     disk = {"disk_path": scratch / "disk", "disk_size": size}
+    # The disk hears of uses once a second. This run takes about that long, so its order would
+    # depend on the machine's speed.
+    at_once = (
+        "import runpy, sys; from kvstore_workers import write_back; write_back._RENEW_SECONDS = 0;"
+        " del sys.argv[1:4]; runpy.run_module('kvstore', run_name='__main__')"
+    )
+    disk["runner"] = sys.executable, "-c", at_once
     service = start_service(host_memory=100 * 64, eviction_policy="lru", trace_file=file, **disk)
     store, served = open_tensor_store(cleanup, service), 0
     for keys in chains:
@@ -253,8 +261,7 @@ def test_a_real_disk_hits_about_as_the_planner_says(start_service, cleanup, scra
     assert status["disk"]["evicted_blocks"] and lru["hit_rate_with_disk"] > 1.2 * lru["hit_rate"]
     # The service keeps a little of the disk for its own files.
     assert status["disk"]["blocks"] == pytest.approx(result["disk"]["blocks"], rel=0.02)
-    # The disk hears of uses once a second, so its order depends a little on the machine's speed.
-    assert served / result["total_blocks"] == pytest.approx(lru["hit_rate_with_disk"], rel=0.06)
+    assert served / result["total_blocks"] == pytest.approx(lru["hit_rate_with_disk"], rel=0.02)
     assert status["disk_health"]["write_budget_bytes"] == result["disk"]["write_budget_bytes"]
 
 
