@@ -1,6 +1,7 @@
 """Plain torch in place of the GPU kernels that SGLang has no CPU version of.
 
-Only arithmetic is replaced. The scheduler, the radix cache and the pools are SGLang's own.
+Each public function adapts a server's process before it starts. The scheduler, the radix cache and
+the pools stay SGLang's own.
 """
 
 from itertools import pairwise
@@ -86,3 +87,21 @@ def mamba():
     hybrid_linear_attn_backend.track_mamba_states_if_needed = _track_states
     # Pages of several tokens need snapshots of the state, which the kernels above now take.
     mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
+
+
+def absorbed_attention():
+    """A first prefill would expand the latents, and `torch_native` then mixes up the widths."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    absorbed = handlers.AttnForwardMethod.MLA
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
+
+
+def unpinned_memory():
+    """LoRA and Mamba ask for page-locked tensors, which torch refuses without a GPU."""
+
+    def unpinned(make):
+        return lambda *args, pin_memory=False, **named: make(*args, **named)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor

@@ -56,21 +56,34 @@ def latent_attention(folder, seed=0):
         num_key_value_heads=4,
         first_k_dense_replace=2,
         num_experts_per_tok=2,
+        moe_layer_freq=1,
         q_lora_rank=None,
         kv_lora_rank=64,
         qk_rope_head_dim=16,
         qk_nope_head_dim=32,
         v_head_dim=32,
+        # SGLang takes no other kind on a CPU.
+        rope_scaling={"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024},
     )
-    return Model(path)
+    return Model(path, stand_ins=("absorbed_attention",))
 
 
 def sliding_window(folder, seed=0):
     """Two layers that see `WINDOW` tokens, then one that sees all."""
+
+    def listen(name, weight):
+        # As initialised, the last token's embedding drowns out its context.
+        if name.endswith("embed_tokens.weight"):
+            weight.mul_(0.2)
+        elif name == "model.norm.weight":
+            weight.fill_(4)
+
     path = _write(
         folder,
         "gemma3_text",
         seed,
+        listen,
+        tie_word_embeddings=True,
         num_hidden_layers=3,
         layer_types=["sliding_attention", "sliding_attention", "full_attention"],
         sliding_window=WINDOW,
@@ -100,15 +113,18 @@ def mamba_hybrid(folder, seed=0):
         mamba_chunk_size=64,
     )
     flags = ("--mamba-radix-cache-strategy", "extra_buffer", "--max-mamba-cache-size", "64")
-    return Model(path, flags, ("mamba",))
+    return Model(path, flags, ("mamba", "unpinned_memory"))
 
 
-LORA_FLAGS = ("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "8")
-LORA_FLAGS += ("--lora-target-modules", "q_proj", "k_proj", "v_proj")
+def with_lora(model):
+    """`full_attention`'s model, able to serve adapters."""
+    flags = ("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "8")
+    flags += ("--lora-target-modules", "q_proj", "k_proj", "v_proj")
+    return Model(model.path, model.flags + flags, (*model.stand_ins, "unpinned_memory"))
 
 
 def lora_adapter(folder, seed=0):
-    """For `full_attention`, served with `LORA_FLAGS`. It changes the keys and the values."""
+    """For `with_lora`. It changes the keys and the values."""
     import torch
     from safetensors.torch import save_file
 

@@ -33,7 +33,7 @@ _FLAGS = """
     --host 127.0.0.1 --device cpu --dtype float32 --attention-backend torch_native --page-size 16
     --max-total-tokens 8192 --max-running-requests 4 --disable-overlap-schedule --random-seed 0
     --grammar-backend none --skip-tokenizer-init --skip-server-warmup
-""".split()
+"""
 _ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -43,6 +43,8 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    # Or it allows one rank for each NUMA node. Only its own CPU kernels would bind a thread.
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",
     "SGLANG_MAMBA_CONV_DTYPE": "float32",
     # Or /health would run a request, and leave it in the cache.
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
@@ -71,7 +73,7 @@ class SglangServer:
         self.log_path = home / "log"
         self.log_path.touch()
         arguments = ["--model-path", model.path, "--port", self.port, "--nccl-port", free_port()]
-        arguments += [*_FLAGS, *model.flags, *flags, *["--sleep-on-idle"] * sleep_on_idle]
+        arguments += [*_FLAGS.split(), *model.flags, *flags, *["--sleep-on-idle"] * sleep_on_idle]
         # Over TCP, torch's rendezvous listens on every interface.
         rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{home}/rendezvous"}
         request = {
