@@ -4,7 +4,6 @@
 and new lines may join it. Nothing else in it may change.
 """
 
-import ast
 import dataclasses
 import enum
 import inspect
@@ -17,6 +16,7 @@ import click
 import kvstore
 from kvstore.cli import cli
 from kvstore.client.calls import Chain
+from kvstore.config.connector import ConnectorSettings
 
 ROOT = Path(__file__).parents[1]
 # kvstore makes these, so their constructors are not public.
@@ -64,12 +64,9 @@ def surface():
     yield from (f"client argument {name}" for name in Chain.__annotations__)
     for name, field in kvstore.CacheConfig.model_fields.items():
         yield f"setting {name} = {field.default!r}"
-    # Read as text, since importing it needs vLLM.
-    tree = ast.parse((ROOT / "kvstore/integrations/vllm/settings.py").read_text())
-    (settings,) = [node for node in tree.body if getattr(node, "name", "") == "Settings"]
-    for node in settings.body:
-        if isinstance(node, ast.AnnAssign):
-            yield f"vllm setting {node.target.id} = {ast.unparse(node.value)}"
+    for name, field in ConnectorSettings.model_fields.items():
+        if name not in kvstore.CacheConfig.model_fields:
+            yield f"vllm setting {name} = {field.default!r}"
     context = click.Context(cli)
     for name in cli.list_commands(context):
         options = (option for each in cli.get_command(context, name).params for option in each.opts)

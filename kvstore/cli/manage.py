@@ -110,7 +110,7 @@ def mode(client: AdminClient, as_json: bool, mode: str | None) -> None:
 def weights(
     client: AdminClient, as_json: bool, name: str, engine: str | None, model: str | None
 ) -> None:
-    """Name the weights that a vLLM engine has had since its last reset.
+    """Name the weights that a vLLM or SGLang engine has had since its last reset.
 
     Engines that started from the same weights and get the same NAME share blocks. Never use a
     name for two sets of weights.

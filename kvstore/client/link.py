@@ -50,7 +50,7 @@ class Listener:
     # Blocks that were tracked have left host memory, or the disk. See Evicted in session.proto.
     on_evicted: Callable[[list[bytes], bool], None] = lambda *_: None
     # Gives why the engine will not take this name for its weights, or nothing.
-    name_weights: Callable[[str], str] = lambda _: "cannot be reset"
+    name_weights: Callable[[str], str] = lambda _: "has no vLLM or SGLang scheduler attached"
     # Tells the callback what the engine's other machines all have, within so many seconds.
     find_elsewhere: Callable[[Span, float, Callable[[Hits], None]], None] = lambda _, __, tell: (
         tell(Hits())

@@ -20,7 +20,7 @@ from kvstore.config.fields import (
     setting,
 )
 from kvstore.core.dtypes import CODES, cache_dtype_name
-from kvstore.core.keys import ALGORITHMS, DEFAULT_SEED
+from kvstore.core.keys import ALGORITHM_NAMES, DEFAULT_SEED
 
 
 def _offload_dtype(value: object) -> str:
@@ -42,8 +42,8 @@ class BlockSettings(BaseModel):
         None, "Scales from `kvstore calibrate`, or a calibrated checkpoint's file or folder."
     )
     calculate_kv_scales: bool = for_engine(False, "Compute scales as blocks are stored instead.")
-    prefix_caching_hash_algo: Annotated[str, one_of(ALGORITHMS)] = for_engine(
-        "sha256_cbor", "`sha256`, `sha256_cbor`, `xxhash` or `xxhash_cbor`."
+    prefix_caching_hash_algo: Annotated[str, one_of(ALGORITHM_NAMES)] = for_engine(
+        "sha256_cbor", "`sha256`, `sha256_cbor`, `xxhash`, `xxhash_cbor` or `sglang`."
     )
     hash_seed: Label = for_engine(DEFAULT_SEED, "What the first block's hash is chained to.")
     generation: Annotated[int, BeforeValidator(not_bool), Field(ge=0)] = for_engine(

@@ -1,4 +1,4 @@
-"""Block keys: chained prefix hashes, byte for byte as vLLM computes them."""
+"""Block keys: chained prefix hashes, byte for byte as vLLM or SGLang computes them."""
 
 import hashlib
 import operator
@@ -11,6 +11,8 @@ from typing import Any, ClassVar, NamedTuple, overload
 
 import cbor2
 import xxhash
+
+from kvstore.core import sglang_keys
 
 DEFAULT_SEED = "vllm-none-hash"
 
@@ -35,6 +37,8 @@ ALGORITHMS: dict[str, tuple[Callable[[Any], bytes], Callable[[bytes], bytes]]] =
     "xxhash": (_pickle, xxhash.xxh3_128_digest),
     "xxhash_cbor": (cbor2.dumps, xxhash.xxh3_128_digest),
 }
+SGLANG = "sglang"
+ALGORITHM_NAMES = (*ALGORITHMS, SGLANG)
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,11 @@ class Recipe:
     seed: str
 
     def __post_init__(self) -> None:
-        if self.algo not in ALGORITHMS:
-            raise ValueError(f"unknown hash algorithm {self.algo!r}: use {', '.join(ALGORITHMS)}")
+        if self.algo not in ALGORITHM_NAMES:
+            names = ", ".join(ALGORITHM_NAMES)
+            raise ValueError(f"unknown hash algorithm {self.algo!r}: use {names}")
+        if self.algo == SGLANG and self.seed != DEFAULT_SEED:
+            raise ValueError("SGLang's hashes have no seed: leave it out")
         if type(self.block_size) is not int or self.block_size < 1:
             raise ValueError(f"block_size must be a positive integer, not {self.block_size!r}")
 
@@ -59,7 +66,7 @@ class Recipe:
         span, origin = read_keys(keys)
         if origin and origin.recipe != self:
             raise ValueError(f"these keys were made for {origin.recipe}, but {self} is in use")
-        size = 32 if self.algo.startswith("sha256") else 16
+        size = 16 if self.algo.startswith("xxhash") else 32
         if set(map(len, span.keys)) - {size}:
             raise ValueError(f"keys made with {self.algo} are {size} bytes long, and these are not")
         return span, origin.lora if origin else None
@@ -169,8 +176,14 @@ class RequestKeys:
         self._salt = as_salt(salt)
         self._media = _media_by_block(as_media(media), block_size)
         self._embeds = _check_embeds(prompt_embeds)
-        self._encode, self._digest = ALGORITHMS[algo]
-        self._last = self._digest(self._encode(recipe.seed))
+        if algo != SGLANG:
+            self._encode, self._digest = ALGORITHMS[algo]
+            self._last = self._digest(self._encode(recipe.seed))
+        elif self._media or self._embeds is not None:
+            raise ValueError("only SGLang can make its keys for media or embeddings: send those")
+        else:
+            adapter = sglang_keys.adapter_id(*lora[:2]) if lora else ""
+            self._last = sglang_keys.first_parent(self._salt, adapter)
         self._unhashed = array("I")
         self._keys: list[bytes] = []
         self._view = BlockKeys(self._keys, recipe, bool(self._salt), lora)
@@ -193,6 +206,15 @@ class RequestKeys:
         size, keys = self._view.recipe.block_size, self._keys
         if not (end := len(self._unhashed) // size * size):
             return
+        if self._view.recipe.algo == SGLANG:
+            keys += sglang_keys.chain(self._last, self._unhashed[:end], size)
+        else:
+            self._hash_as_vllm(end)
+        self._last = keys[-1]
+        del self._unhashed[:end]
+
+    def _hash_as_vllm(self, end: int) -> None:
+        size, keys = self._view.recipe.block_size, self._keys
         encode, digest, last = self._encode, self._digest, self._last
         # Without an adapter or media, only a prompt's first block has extras.
         plain = not (self._lora or self._media) and self._embeds is None
@@ -207,8 +229,6 @@ class RequestKeys:
             between, none = after[: -size - 1], after[-1:]
             pieces = _cbor_each(rest, size)
             keys += [last := digest(before + last + between + each + none) for each in pieces]
-        self._last = last
-        del self._unhashed[:end]
 
     def _extras(self, block: int) -> tuple[object, ...] | None:
         extras: list[object] = [*self._lora, *self._media.get(block, ())]

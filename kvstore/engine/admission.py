@@ -64,10 +64,16 @@ class Waiting:
 
 
 class Admission:
-    """`budget` is the bytes that promises may pin. The default is half of the arena."""
+    """`budget` is the bytes that promises may pin. The default is half of the arena.
 
-    def __init__(self, attachment: Attachment | Machines, pace: Pace, budget: int | None) -> None:
-        self._attachment, self._pace, self._budget = attachment, pace, budget
+    It is divided among so many `sharers`, where each rank on a machine takes its own leases.
+    """
+
+    def __init__(
+        self, attachment: Attachment | Machines, pace: Pace, budget: int | None, sharers: int = 1
+    ) -> None:
+        self._attachment, self._pace = attachment, pace
+        self._budget, self._sharers = budget, sharers
         self._requests: dict[str, Waiting] = {}
         self._queue: list[tuple[tuple[int, int], Waiting]] = []
         # Appended to by the link's thread.
@@ -149,7 +155,7 @@ class Admission:
             waiting, link = self._queue[0][1], self._attachment.link
             count = waiting.obtainable
             if waiting.hit is None and link and count:
-                budget = self._budget or link.arena_bytes // 2
+                budget = (self._budget or link.arena_bytes // 2) // self._sharers
                 if self._charged and self._charged + self._shards.bytes_of(count) > budget:
                     return
                 self._charge(waiting, count)

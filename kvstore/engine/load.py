@@ -43,6 +43,11 @@ class Load:
     def done(self) -> bool:
         return self._arena is None
 
+    @property
+    def next_layer(self) -> int:
+        """The first that has not been loaded. Only while there is one."""
+        return self._group.layers[self._layers_loaded]
+
     def wait(self, layer: int | None) -> None:
         needed = self._num_layers if layer is None else bisect_right(self._group.layers, layer)
         with self._core.lock:

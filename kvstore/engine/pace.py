@@ -7,6 +7,8 @@ LEAST_WAIT = 0.025
 # A slow link is given another chance after this long.
 _RETRY_SECONDS = 10.0
 _MEMORY = 0.8
+# In a shorter prefill, the step's fixed cost hides the rate.
+_MEASURABLE_TOKENS = 128
 
 
 class _Rate:
@@ -34,6 +36,10 @@ class Pace:
     def loading_is_slower(self) -> bool:
         recent = time.monotonic() - self.load.updated < _RETRY_SECONDS
         return recent and 0 < self.prefill.seconds_a_token < self.load.seconds_a_token
+
+    def note_prefill(self, tokens: int, seconds: float) -> None:
+        if tokens >= _MEASURABLE_TOKENS:
+            self.prefill.add(tokens, seconds)
 
     def patience(self, tokens: int) -> float:
         """As long as computing these tokens would take, unless loading has been the slower."""

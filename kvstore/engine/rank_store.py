@@ -1,9 +1,7 @@
 """One rank's copies, in an engine whose scheduler holds the leases and sends tickets."""
 
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from kvstore.config import CacheConfig
 from kvstore.core.address import Address
@@ -15,20 +13,10 @@ from kvstore.engine.arenas import Arenas
 from kvstore.engine.core import Core, make_identity
 from kvstore.engine.groups import Group
 from kvstore.engine.load import Load
+from kvstore.engine.placement import Machine
 from kvstore.engine.private_service import PrivateService
-from kvstore.engine.save import Save
+from kvstore.engine.save import COPY_SECONDS, Save, finish_saves
 from kvstore.engine.shards import Ticket
-
-# How long `finish_copies` waits for saves, and then for the copy that cannot be stopped.
-_SAVE_PATIENCE = 0.1
-_COPY_SECONDS = 60.0
-
-
-class Machine(NamedTuple):
-    """Ranks that use one service. Machines are numbered in the order of their ranks."""
-
-    number: int
-    ranks: tuple[int, ...]
 
 
 class RankStore:
@@ -64,9 +52,7 @@ class RankStore:
             identity, namespaces=namespaces, formers=formers, local_ranks=machine.ranks
         )
         self._core, self._machine = Core(config, groups, identity, service), machine.number
-        # Of the ranks that hold the same bytes, each machine's first saves them.
-        is_first_here = spec.rank == min(machine.ranks)
-        self._saves_shard = [is_first_here or not spec.tp_rank % each.replicas for each in groups]
+        self._saves_shard = [machine.saves(spec.rank, spec.tp_rank, each) for each in groups]
         self.arenas = Arenas(self._core, steps_in_flight)
         self._core.attachment.start()
 
@@ -118,14 +104,9 @@ class RankStore:
         """Returns once nothing reads or writes the device's blocks any more."""
         loads = [load for each in self._loads.values() for load in each or ()]
         with self.core.lock:
-            if not self.core.lock.wait_for(lambda: all(map(Load.done, loads)), _COPY_SECONDS):
+            if not self.core.lock.wait_for(lambda: all(map(Load.done, loads)), COPY_SECONDS):
                 raise RuntimeError("a copy to the device hangs, so its blocks cannot go")
-        deadline = time.monotonic() + _SAVE_PATIENCE
-        for save in filter(None, self._saves.values()):
-            if not save.wait(max(deadline - time.monotonic(), 0)):
-                save.stop()
-                if not save.wait(_COPY_SECONDS):
-                    raise RuntimeError("a copy from the device hangs, so its blocks cannot go")
+        finish_saves(filter(None, self._saves.values()))
 
     def close(self) -> None:
         if core := self._core:

@@ -1,7 +1,8 @@
 """A save: device blocks on their way to the host tier, one batch at a time."""
 
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from kvstore.client.link import Link, Room, RoomRequest
@@ -14,6 +15,9 @@ log = logging.getLogger(__name__)
 
 _MAX_RUNNING = 8192
 _KEYS_A_REQUEST = 4096
+# How long an engine that needs its blocks waits for saves, and then for a copy that has begun.
+_PATIENCE = 0.1
+COPY_SECONDS = 60.0
 
 
 class Save:
@@ -57,6 +61,16 @@ class Save:
         """Drop what has not been copied. It is done at once, or when the running batch is."""
         for part in self._parts:
             part.stop()
+
+
+def finish_saves(saves: Iterable[Save]) -> None:
+    """Returns once none reads the device's blocks. Those that are slow are dropped."""
+    deadline = time.monotonic() + _PATIENCE
+    late = [save for save in saves if not save.wait(max(deadline - time.monotonic(), 0))]
+    for save in late:
+        save.stop()
+    if not all(save.wait(COPY_SECONDS) for save in late):
+        raise RuntimeError("a copy from the device hangs, so its blocks cannot go")
 
 
 def _hear(saved: list[int], shards: int, on_done: Callable[[int], None], count: int) -> None:

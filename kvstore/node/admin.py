@@ -97,17 +97,17 @@ async def name_weights(node: Node, engines: Sequence[Engine], name: str) -> None
     """Raises if any engine has not taken the name. The others keep it."""
     answers, problems = {}, []
     for engine in engines:
-        if scheduler := node.engines.schedulers.get(engine.name):
-            answers[engine.name] = scheduler.name_weights(check_name(name))
-        else:
-            problems.append(f"{engine.name!r} has no scheduler attached, as a vLLM engine has")
-    if answers:
-        await asyncio.wait(answers.values(), timeout=_NAMING_SECONDS)
-    for engine_name, answer in answers.items():
-        if not answer.done():
+        # Each of SGLang's ranks has a scheduler of its own.
+        scheduler = node.engines.schedulers.get(engine.name)
+        asked = [scheduler] if scheduler else [rank.control for rank in engine.ranks.values()]
+        answers[engine.name] = [each.name_weights(check_name(name)) for each in asked]
+    if awaited := [answer for each in answers.values() for answer in each]:
+        await asyncio.wait(awaited, timeout=_NAMING_SECONDS)
+    for engine_name, by_rank in answers.items():
+        if not all(answer.done() for answer in by_rank):
             raise UnavailableError(f"engine {engine_name!r} does not answer, and may yet take it")
-        if answer.result():
-            problems.append(f"{engine_name!r} {answer.result()}")
+        if refusal := max((answer.result() for answer in by_rank), default="has gone"):
+            problems.append(f"{engine_name!r} {refusal}")
     if problems:
         others = ". The others took the name" if len(problems) < len(engines) else ""
         raise ConflictError(f"engine {'. Engine '.join(problems)}{others}")

@@ -14,7 +14,8 @@ from kvstore.engine.admission import Admission
 from kvstore.engine.attachment import Attachment
 from kvstore.engine.groups import make_groups
 from kvstore.engine.pace import LEAST_WAIT, Pace
-from kvstore.engine.rank_store import Machine, RankStore
+from kvstore.engine.placement import Machine
+from kvstore.engine.rank_store import RankStore
 from kvstore.engine.shards import Shards
 from support.blocks import BLOCK_BYTES, SPEC, check, leave_in_redis, save, tokens, wipe
 from support.servers import wait_until

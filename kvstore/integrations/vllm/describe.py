@@ -1,8 +1,5 @@
 """One rank's tensors as layer groups, each described by all that decides its bytes."""
 
-import hashlib
-import json
-import re
 from dataclasses import asdict
 from typing import Any
 
@@ -10,18 +7,12 @@ import torch
 from vllm.platforms import current_platform
 
 from kvstore.core.spec import KVSpec, LayerGroup
+from kvstore.engine.checkpoint import absolute_source, describe_rope, digest_of
 from kvstore.engine.groups import describe_gpu
-from kvstore.integrations.vllm.identity import (
-    fingerprint_model,
-    model_names,
-    name_weights,
-    tokenizer_of,
-)
+from kvstore.integrations.vllm.identity import checkpoint_of, name_weights
 from kvstore.integrations.vllm.pages import back_ends
 from kvstore.integrations.vllm.settings import RELEASE, Settings
 from kvstore.integrations.vllm.shapes import Shape
-
-_NOT_ABOUT_KV = ("_name_or_path", "transformers_version", "_commit_hash")
 
 
 def describe_kv(
@@ -51,7 +42,7 @@ def describe_kv(
         )
         names += shape.specs
     name, former = name_weights(vllm_config, settings)
-    extra = _engine_settings(vllm_config) | {"layers": _digest(names)}
+    extra = _engine_settings(vllm_config) | {"layers": digest_of(names)}
     renamed = {} if settings.legacy_names else _renamed_settings(vllm_config, settings, extra)
     # A draft's path says nothing of its weights, unless they are part of the model's own.
     is_doubtful = renamed.keys() - {"draft"} or (renamed and not _drafts_itself(vllm_config))
@@ -67,8 +58,8 @@ def describe_kv(
         pp_size=parallel.pipeline_parallel_size,
         extra=extra | renamed,
         groups=groups,
-        names=model_names(model),
-        tokenizer=tokenizer_of(model),
+        names=checkpoint_of(model, vllm_config.load_config).names(model.served_model_name),
+        tokenizer=absolute_source(str(model.tokenizer or model.model)),
         formerly={} if is_doubtful else formerly,
     )
 
@@ -98,7 +89,7 @@ def _describe_pages(vllm_config: Any, shape: Shape, gpu: str | None) -> list[str
             if hasattr(module, name)
         ]
         modes = [spec.kv_quant_mode for spec in shape.specs.values()]
-        parts.add(f"scales {_digest([modes, scales])}")
+        parts.add(f"scales {digest_of([modes, scales])}")
     if gpu and not shape.recurrent and _is_quantized(vllm_config, shape):
         parts.add(f"{current_platform.fp8_dtype()} on {gpu}")
     return sorted(parts)
@@ -114,16 +105,13 @@ def _is_quantized(vllm_config: Any, shape: Shape) -> bool:
 def _engine_settings(vllm_config: Any) -> dict[str, str]:
     """Values are kept short and readable, since `kvstore why` shows them."""
     model, draft = vllm_config.model_config, vllm_config.speculative_config
-    rope = json.dumps(
-        getattr(model.hf_text_config, "rope_parameters", None), sort_keys=True, default=str
-    )
+    rope, depends_on_length = describe_rope(model.hf_text_config)
     dummy = vllm_config.load_config.load_format == "dummy"
     multimodal = model.multimodal_config
     settings = {
-        "config": _digest(model.hf_config.to_dict()),
-        "rope": rope[:200],
-        # These kinds of RoPE pick their factors by the longest length.
-        "max_model_len": model.max_model_len if re.search("longrope|dynamic", rope) else None,
+        "config": digest_of(model.hf_config.to_dict()),
+        "rope": rope,
+        "max_model_len": model.max_model_len if depends_on_length else None,
         "quantization": model.quantization,
         "quantization_config": getattr(model, "quantization_config", None),
         "kv_cache_dtype": vllm_config.cache_config.cache_dtype,
@@ -133,7 +121,7 @@ def _engine_settings(vllm_config: Any) -> dict[str, str]:
         "hash_lookahead": vllm_config.num_hash_lookahead_tokens,
         "mm_processor": multimodal
         and multimodal.mm_processor_kwargs
-        and _digest(multimodal.mm_processor_kwargs),
+        and digest_of(multimodal.mm_processor_kwargs),
         "video_pruning": multimodal and getattr(multimodal, "video_pruning_rate", None),
     }
     return {name: str(value) for name, value in settings.items() if value}
@@ -152,19 +140,9 @@ def _renamed_settings(
     renamed = {}
     if "draft" in named and not settings.revision and (own := draft.draft_model_config):
         load_config = getattr(draft, "draft_load_config", None) or vllm_config.load_config
-        if content := fingerprint_model(own, load_config):
-            renamed["draft"] = f"{draft.method} {content} {_digest(own.hf_config.to_dict())}"
+        if content := checkpoint_of(own, load_config).fingerprint():
+            renamed["draft"] = f"{draft.method} {content} {digest_of(own.hf_config.to_dict())}"
     # Each rank makes up its own part of dummy weights, so no other size has the same.
     if "dummy_weights_seed" in named and ranks > 1:
         renamed["dummy_weights_seed"] = f"{named['dummy_weights_seed']} on {ranks} ranks"
     return renamed
-
-
-def _digest(value: Any) -> str:
-    def without_paths(item: Any) -> Any:
-        if not isinstance(item, dict):
-            return item
-        return {str(k): without_paths(v) for k, v in item.items() if k not in _NOT_ABOUT_KV}
-
-    text = json.dumps(without_paths(value), sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

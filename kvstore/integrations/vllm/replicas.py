@@ -1,44 +1,18 @@
-"""Data-parallel replicas share one config, but each private service needs ports and files."""
+"""How many of vLLM's data-parallel replicas share a machine."""
 
-import logging
-import re
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm import envs
 
-from kvstore.config import CacheConfig
-from kvstore.config.tiers import default_write_budget
-from kvstore.core.address import Address
-from kvstore.core.errors import ConfigError
-
-log = logging.getLogger(__name__)
-
-Config = TypeVar("Config", bound=CacheConfig)
+from kvstore.engine.replicas import Config, share_out
 
 
 def for_replica(settings: Config, parallel: Any) -> Config:
     """The settings of this replica's private service. `parallel` is vLLM's ParallelConfig."""
     if settings.service or _deployment_size(parallel) == 1:
         return settings
-    rank, replicas = parallel.data_parallel_rank_local or 0, most_on_this_machine(parallel)
-    changes = _own_addresses(settings, rank)
-    if settings.trace_file:
-        changes["trace_file"] = _suffixed(settings.trace_file, rank)
-    if size := settings.disk_size:
-        # Left to each replica, the default's floor would count once for each.
-        budget = settings.disk_write_budget or default_write_budget(size)
-        changes["disk_path"] = [folder / f"dp{rank}" for folder in settings.disk_path]
-        changes |= {"disk_size": size // replicas, "disk_write_budget": budget // replicas}
-        if rank == 0:
-            for folder in settings.disk_path:
-                _warn_of_leftovers(folder, replicas)
-    given = {name: getattr(settings, name) for name in settings.model_fields_set}
-    try:
-        return type(settings)(**given | changes)
-    except ConfigError as error:
-        raise ConfigError(f"for data-parallel replica {rank} of {replicas}, {error}") from None
+    rank = parallel.data_parallel_rank_local or 0
+    return share_out(settings, rank, most_on_this_machine(parallel))
 
 
 def _deployment_size(parallel: Any) -> int:
@@ -56,47 +30,3 @@ def most_on_this_machine(parallel: Any) -> int:
         or envs.VLLM_DP_SIZE > 1  # An offline script starts them, and does not set it.
     )
     return parallel.data_parallel_size_local if local_size_is_true else _deployment_size(parallel)
-
-
-def _own_addresses(settings: CacheConfig, rank: int) -> dict[str, Any]:
-    taken = {
-        Address.parse(each).port for each in (*settings.listen, settings.metrics_listen) if each
-    }
-
-    def own(text: str) -> str:
-        address = Address.parse(text)
-        if address.path:
-            return str(replace(address, path=str(_suffixed(Path(address.path), rank))))
-        if not (rank and address.port):  # With port 0, the kernel picks a free one.
-            return text
-        if (port := address.port + rank) in taken:
-            raise ConfigError(
-                f"data-parallel replica {rank} adds {rank} to {text}, but replica 0 has port"
-                f" {port}: leave a port for each replica after those in listen and metrics_listen"
-            )
-        return str(replace(address, port=port))
-
-    changes: dict[str, Any] = {}
-    if settings.listen:
-        changes["listen"] = [own(each) for each in settings.listen]
-    if settings.metrics_listen:
-        changes["metrics_listen"] = own(settings.metrics_listen)
-    return changes
-
-
-def _suffixed(path: Path, rank: int) -> Path:
-    return path.with_stem(f"{path.stem}-dp{rank}") if rank else path
-
-
-def _warn_of_leftovers(folder: Path, replicas: int) -> None:
-    """Those of a run with more replicas, or with none. Another engine may still be using them."""
-    names = ["kvstore-v*"] if any(folder.glob("kvstore-v*")) else []
-    for each in sorted(folder.glob("dp*")):
-        if (number := re.fullmatch(r"dp(\d+)", each.name)) and int(number[1]) >= replicas:
-            names.append(each.name)
-    if names:
-        log.warning(
-            "no data-parallel replica uses %s in %s, and disk_size does not count it: delete it",
-            ", ".join(names),
-            folder,
-        )

@@ -23,6 +23,7 @@ from kvstore.engine.device_hints import DeviceHints
 from kvstore.engine.machines import Machines
 from kvstore.engine.pace import LEAST_WAIT, Pace
 from kvstore.engine.shards import Shards, Ticket
+from kvstore.engine.weights import Weights
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.advice import prompt_of, read_request_advice
 from kvstore.integrations.vllm.engine_loop import EngineLoop
@@ -34,13 +35,10 @@ from kvstore.integrations.vllm.prefix_cache import Copy, PrefixCache
 from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
 from kvstore.integrations.vllm.shapes import Shape, why_uncacheable
-from kvstore.integrations.vllm.weights import Weights
 from kvstore_workers.timers import Timers
 
 log = logging.getLogger(__name__)
 
-# In a shorter prefill, the step's fixed cost hides the rate.
-_MEASURABLE_TOKENS = 128
 _ADAPTER_SECONDS = 1.0
 # However many hints it could join in turn, a request then loads its blocks itself.
 _JOIN_SECONDS = 5.0
@@ -483,5 +481,5 @@ class SchedulerHalf:
         began, tokens = tracked.prefill
         if tracked.request.num_output_tokens:
             tracked.prefill = None
-            if tokens >= _MEASURABLE_TOKENS and not tracked.request.num_preemptions:
-                self._pace.prefill.add(tokens, time.monotonic() - began)
+            if not tracked.request.num_preemptions:
+                self._pace.note_prefill(tokens, time.monotonic() - began)

@@ -3,16 +3,12 @@
 import logging
 import os
 import re
-from typing import Annotated, Any
+from typing import Any
 
 import vllm
-from pydantic import AfterValidator
 
-from kvstore.config import CacheConfig
-from kvstore.config.fields import Label, Size
-from kvstore.core.errors import ConfigError
+from kvstore.config.connector import ConnectorSettings
 from kvstore.core.keys import DEFAULT_SEED
-from kvstore.core.text import check_name
 from kvstore.integrations.vllm.replicas import for_replica
 
 log = logging.getLogger(__name__)
@@ -33,14 +29,7 @@ _VLLM_DECIDES = {
 }
 
 
-class Settings(CacheConfig):
-    """docs/vllm.md explains these."""
-
-    name: Annotated[Label, AfterValidator(check_name)] | None = None
-    revision: Label | None = None
-    fixed_weights: bool = False
-    training_run: Annotated[Label, AfterValidator(check_name)] | None = None
-    max_promised: Size | None = None
+Settings = ConnectorSettings
 
 
 def read_settings(vllm_config: Any, kv_cache_config: Any) -> Settings:
@@ -48,25 +37,18 @@ def read_settings(vllm_config: Any, kv_cache_config: Any) -> Settings:
         log.warning(
             "kvstore is tested with vLLM %s, not %s", " and ".join(_TESTED_RELEASES), RELEASE
         )
-    extra = dict(vllm_config.kv_transfer_config.kv_connector_extra_config)
-    for name in extra.keys() & _VLLM_DECIDES.keys():
-        raise ConfigError(f"{name} is for vLLM to decide: use {_VLLM_DECIDES[name]}")
     algo = vllm_config.cache_config.prefix_caching_hash_algo
     unset_seed = RANDOM_SEED if algo.startswith("xxhash") else DEFAULT_SEED
-    settings = Settings.load(
-        **extra,
+    settings = Settings.for_engine(
+        "vLLM",
+        vllm_config.kv_transfer_config.kv_connector_extra_config,
+        _VLLM_DECIDES,
         block_size=kv_cache_config.hash_block_size,
         prefix_caching_hash_algo=algo,
         hash_seed=os.environ.get("PYTHONHASHSEED", unset_seed),
         cache_dtype="auto",
     )
-    if settings.fixed_weights and settings.training_run:
-        raise ConfigError("training_run is for weights that change: leave fixed_weights out")
-    settings = for_replica(settings, vllm_config.parallel_config)
-    if "require_service" in settings.model_fields_set:
-        return settings
-    # An engine's pod may well start before the service's.
-    return settings.model_copy(update={"require_service": False})
+    return for_replica(settings, vllm_config.parallel_config)
 
 
 def engine_name(vllm_config: Any, settings: Settings) -> str:

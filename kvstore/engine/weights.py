@@ -1,5 +1,6 @@
 """What an engine's weights are called once a reset may have changed them."""
 
+import itertools
 import logging
 import secrets
 import threading
@@ -9,16 +10,20 @@ log = logging.getLogger(__name__)
 
 
 class Weights:
-    """`fields` are added to every namespace. A change makes a new dict, and calls `wake`."""
+    """`fields` are added to every namespace. A change makes a new dict, and calls `wake`.
 
-    def __init__(self, are_fixed: bool, wake: Callable[[], None]) -> None:
+    Ranks that each have one of these give it the same random `nonce`, to stay in one namespace.
+    """
+
+    def __init__(self, are_fixed: bool, wake: Callable[[], None], nonce: str = "") -> None:
         self._are_fixed, self._wake = are_fixed, wake
+        self._nonce, self._resets = nonce or secrets.token_hex(8), itertools.count()
         self._lock = threading.Lock()
         self.fields: dict[str, str] = {}
 
     def reset(self) -> None:
         with self._lock:
-            self.fields = {"private": secrets.token_hex(8)}
+            self.fields = {"private": f"{self._nonce}-{next(self._resets)}"}
 
     def name(self, name: str) -> str:
         """Thread-safe. Gives why it will not, or nothing."""

@@ -1,0 +1,5 @@
+"""The SGLang linker. docs/sglang.md says how to turn it on."""
+
+from kvstore.integrations.sglang.linker import KVStoreLinker
+
+__all__ = ["KVStoreLinker"]

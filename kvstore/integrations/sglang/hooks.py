@@ -1,0 +1,186 @@
+"""Every use of SGLang's scheduler and radix cache that is outside the linker's interface.
+
+That interface looks a prefix up on the scheduler's thread, when the request's turn has come. So
+we also listen for a request's arrival, and put it off while its blocks are on their way.
+"""
+
+import inspect
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed
+from sglang.srt.managers import io_struct as io
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.request_list import ListKind
+from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+from sglang.srt.mem_cache.unified_cache.linker_attachment import LinkerAttachment
+from sglang.srt.runtime_context import get_parallel
+
+from kvstore.config.connector import ConnectorSettings
+from kvstore.integrations.sglang.chains import Adapters
+from kvstore.integrations.sglang.pools import refusal
+from kvstore.integrations.sglang.updates import WEIGHT_UPDATES, Updates
+
+if TYPE_CHECKING:
+    from kvstore.integrations.sglang.linker import KVStoreLinker
+
+_QUEUES = ListKind.WAITING, ListKind.PD_BOOTSTRAP
+# SGLang refuses these while a save is running.
+_NEED_IDLE = (
+    *WEIGHT_UPDATES,
+    io.FlushCacheReqInput,
+    io.ReleaseMemoryOccupationReqInput,
+    io.UpdateCacheLinkerReqInput,
+)
+_ADAPTER_LOADS = io.LoadLoRAAdapterReqInput, io.LoadLoRAAdapterFromTensorsReqInput
+
+
+class Hooks:
+    """It outlives a linker that is detached, so that the next one knows of every update."""
+
+    def __init__(self, scheduler: Any, cache: Any, settings: ConnectorSettings) -> None:
+        self._scheduler, self.cache = scheduler, cache
+        self.runner = scheduler.tp_worker.model_runner
+        self.linker: KVStoreLinker | None = None
+        self.updates = Updates(settings, self.gather(secrets.token_hex(8))[0])
+        self.adapters = Adapters(self.runner)
+        # What the first linker made of the model's files, which may have changed since.
+        self.spec: Any = None
+        _wrap(scheduler, "init_request_dispatcher", self._wrap_dispatcher)
+        _wrap(scheduler, "_prefetch_kvcache", self._arrive)
+        _wrap(cache, "check_prefetch_progress", self._is_ready)
+        _wrap(cache, "check_hicache_events", self._step)
+        _wrap(cache, "_linker_offload_skip_prefix", self._inserting)
+        _wrap(cache, "evict_for_alloc", self._evict)
+        _wrap(cache, "reset", self._flush)
+
+    @classmethod
+    def find(cls, settings: ConnectorSettings) -> "Hooks":
+        """SGLang gives a linker neither its scheduler nor its cache, but both are our callers."""
+        callers = [each.frame.f_locals.get("self") for each in inspect.stack(0)]
+        scheduler = next((each for each in callers if isinstance(each, Scheduler)), None)
+        owner = next((each for each in callers if isinstance(each, LinkerAttachment)), None)
+        if not (scheduler and owner):
+            raise refusal("this release does not build its linker from its scheduler")
+        if not hasattr(scheduler, "kvstore_hooks"):
+            scheduler.kvstore_hooks = cls(scheduler, owner._cache, settings)
+        hooks: Hooks = scheduler.kvstore_hooks
+        return hooks
+
+    def gather(self, item: Any) -> list[Any]:
+        """Each rank's item, among those that hold one request's KV."""
+        group = get_parallel().attn_tp_group
+        items = [item] * group.world_size
+        if len(items) > 1:
+            torch.distributed.all_gather_object(items, item, group=group.cpu_group)
+        return items
+
+    def least(self, numbers: list[int]) -> list[int]:
+        tensor = torch.tensor(numbers, dtype=torch.int)
+        self.cache._all_reduce_attn_groups(tensor, torch.distributed.ReduceOp.MIN)
+        return tensor.tolist()
+
+    def pages_on_device(self, key: Any) -> int:
+        match = self.cache.match_prefix(MatchPrefixParams(key=key))
+        return int(match.device_prefix_len // self.cache.page_size)
+
+    @staticmethod
+    def is_queued(request: Any) -> bool:
+        return request.owner_list is not None and request.owner_list.kind in _QUEUES
+
+    @staticmethod
+    def tokens_to_match(request: Any) -> tuple[Sequence[int], int]:
+        """Its tokens, and how many of them SGLang would take from a cache."""
+        request.refresh_fill_ids()
+        tokens = request.full_untruncated_fill_ids
+        is_plain = request.positional_embed_overrides is None
+        return tokens, request._compute_max_prefix_len(len(tokens)) if is_plain else 0
+
+    def priority_of(self, request: Any) -> int:
+        """Lower goes first."""
+        priority = int(request.priority or 0) if self._scheduler.enable_priority_scheduling else 0
+        return priority if self._scheduler.schedule_low_priority_values_first else -priority
+
+    @property
+    def has_nothing_to_run(self) -> bool:
+        return bool(self._scheduler.last_batch is None)
+
+    def _arrive(
+        self, original: Callable[..., None], request: Any, *more: Any, **named: Any
+    ) -> None:
+        self.adapters.note_request(request)
+        if self.linker:
+            self.linker.requests.arrive(request)
+        original(request, *more, **named)
+
+    def _is_ready(self, original: Callable[[Any], bool], handle: Any) -> bool:
+        return (not self.linker or self.linker.requests.is_ready(handle.rid)) and original(handle)
+
+    def _step(self, original: Callable[[], None]) -> None:
+        original()
+        if self.linker:
+            self.linker.requests.step()
+
+    @contextmanager
+    def _inserting(self, original: Any, req: Any, token_ids: Sequence[int]) -> Iterator[None]:
+        """An offload names only hashes. The request tells their parent, salt and adapter."""
+        with original(req, token_ids):
+            if linker := self.linker:
+                linker.inserting = linker.requests.chain(req, token_ids)
+            try:
+                yield
+            finally:
+                if linker:
+                    linker.inserting = None
+
+    def _evict(self, original: Callable[[Any], Any], demand: Any) -> Any:
+        """Pages that are being saved are locked. SGLang would abort a request for lack of them."""
+        cache, result = self.cache, original(demand)
+        if self.linker and cache.linker.pending_offloads:
+            wanted = cache._demand_by_type(demand).items()
+            if any(count and count > cache._pool_available(kind) for kind, count in wanted):
+                self._finish_saves()
+                result.add(original(demand))
+        return result
+
+    def _flush(self, original: Callable[[], None]) -> None:
+        original()
+        self.updates.note_flush()
+        self.adapters.note_flush()
+
+    def _wrap_dispatcher(self, original: Callable[[], None]) -> None:
+        original()
+        _wrap(self._scheduler, "_request_dispatcher", self._dispatch)
+
+    def _dispatch(self, original: Callable[[Any], Any], request: Any) -> Any:
+        if isinstance(request, _NEED_IDLE):
+            self._finish_saves()
+        if changes_weights := self.updates.changes_weights(request):
+            self.updates.begin()
+        answer = original(request)
+        if changes_weights:
+            self.updates.end(request, getattr(answer, "success", True), self._holds_kv())
+        elif isinstance(request, _ADAPTER_LOADS) and answer.success:
+            self.adapters.note_load(request.lora_id, isinstance(request, _ADAPTER_LOADS[0]))
+            if self.linker:
+                self.linker.announce_adapters()
+        return answer
+
+    def _holds_kv(self) -> bool:
+        cached = self.cache.full_evictable_size() + self.cache.full_protected_size()
+        return bool(cached or not self._scheduler.is_fully_idle(ignore_waiting=True))
+
+    def _finish_saves(self) -> None:
+        if self.linker and self.cache.linker.pending_offloads:
+            self.linker.store.finish_saves()
+            self.cache._commit_linker_offloads()
+
+
+def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """On this object alone. The hook's first argument is what it stands in for."""
+    if not hasattr(owner, name):
+        raise refusal(f"this release's {type(owner).__name__} has no {name}")
+    setattr(owner, name, partial(hook, getattr(owner, name)))

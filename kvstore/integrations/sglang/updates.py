@@ -1,0 +1,73 @@
+"""Follows what SGLang's control requests do to its weights."""
+
+import logging
+from typing import Any
+
+from sglang.srt.managers import io_struct as io
+from sglang.srt.runtime_context import get_serving
+
+from kvstore.config.connector import ConnectorSettings
+from kvstore.engine.weights import Weights
+
+log = logging.getLogger(__name__)
+
+# Even one that fails may have changed some of the weights.
+WEIGHT_UPDATES = (
+    io.UpdateWeightFromDiskReqInput,
+    io.UpdateWeightsFromDistributedReqInput,
+    io.UpdateWeightsFromTensorReqInput,
+    io.UpdateWeightsFromIPCReqInput,
+    io.PluginWeightUpdateReqInput,
+    io.BeginWeightUpdateReqInput,
+    io.EndWeightUpdateReqInput,
+)
+
+
+class Updates:
+    def __init__(self, settings: ConnectorSettings, nonce: str) -> None:
+        self._settings = settings
+        self.weights = Weights(settings.fixed_weights, lambda: None, nonce)
+        # The radix cache or a running request has KV from earlier weights.
+        self.has_stale_kv = False
+        self._version = get_serving().weight_version
+        self._is_in_session = self._has_failed = False
+
+    def note_flush(self) -> None:
+        self.has_stale_kv = False
+        if not (self._settings.fixed_weights or self._settings.training_run):
+            self._go_private("a flush", ", or set fixed_weights if they never change")
+
+    def changes_weights(self, request: Any) -> bool:
+        if isinstance(request, io.UpdateWeightVersionReqInput):
+            is_new = request.new_version != get_serving().weight_version
+            return bool(is_new and not self._settings.fixed_weights)
+        return isinstance(request, WEIGHT_UPDATES)
+
+    def begin(self) -> None:
+        self._go_private("a weight update", "")
+
+    def end(self, request: Any, succeeded: bool, holds_kv: bool) -> None:
+        self.weights.reset()  # A name that came meanwhile was for the weights before.
+        self._has_failed = not succeeded or (self._has_failed and self._is_in_session)
+        if isinstance(request, io.BeginWeightUpdateReqInput):
+            self._is_in_session |= succeeded
+        elif isinstance(request, io.EndWeightUpdateReqInput):
+            self._is_in_session = False
+        self.has_stale_kv = holds_kv
+        if self._is_in_session:
+            return
+        if holds_kv:
+            log.warning("SGLang has KV from the weights before, so kvstore saves nothing: flush it")
+        before, self._version = self._version, get_serving().weight_version
+        run = self._settings.training_run
+        if run and self._version != before and self._version.strip() and not self._has_failed:
+            self.weights.name(f"{run}/{self._version}")
+
+    def _go_private(self, cause: str, remedy: str) -> None:
+        if not (self._settings.training_run or "private" in self.weights.fields):
+            log.warning(
+                "after %s the engine shares no blocks: name its weights with `kvstore weights`%s",
+                cause,
+                remedy,
+            )
+        self.weights.reset()
