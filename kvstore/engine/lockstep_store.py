@@ -1,6 +1,6 @@
 """One rank's store, in an engine whose ranks each run the same scheduler."""
 
-from collections import deque
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +19,7 @@ from kvstore.engine.lockstep import Least, Lockstep
 from kvstore.engine.pace import Pace
 from kvstore.engine.placement import Machine
 from kvstore.engine.private_service import PrivateService
-from kvstore.engine.save import Save, finish_saves
+from kvstore.engine.save import PATIENCE, Save, finish_saves
 from kvstore.engine.shards import Shards
 from kvstore.engine.weights import Weights
 
@@ -28,12 +28,19 @@ Blocks = Mapping[int, tuple[int, Sequence[int]]]
 
 
 @dataclass
-class _Offload:
-    saves: list[Save] = field(default_factory=list)
-    is_whole: bool = True
+class Saves:
+    """`is_whole` says, once they are done, whether all their blocks reached host memory."""
+
+    is_whole: bool
+    parts: list[Save] = field(default_factory=list)
+    _heard: int = 0
+
+    def done(self) -> bool:
+        return self._heard == len(self.parts)
 
     def hear(self, wanted: int, saved: int) -> None:
         self.is_whole &= saved == wanted
+        self._heard += 1
 
 
 class LockstepStore:
@@ -71,7 +78,8 @@ class LockstepStore:
         self.requests.use(self._shards())
         self._queued: dict[str, tuple[Waiting | None, Blocks]] = {}
         self._loading: dict[BatchLoad, list[Waiting]] = {}
-        self._offloads: deque[_Offload] = deque()
+        # Each with when it began.
+        self._saves: dict[Save, float] = {}
 
     def start(self) -> None:
         try:
@@ -126,34 +134,28 @@ class LockstepStore:
             self.requests.release(waiting)
         return not batch.has_failed
 
-    def save(self, blocks: Mapping[int, tuple[Span, Sequence[int]]] | None) -> None:
-        """By layer group. None saves nothing, but takes its turn among the results."""
-        offload = _Offload(is_whole=blocks is not None)
-        self._offloads.append(offload)
+    def save(self, blocks: Mapping[int, tuple[Span, Sequence[int]]] | None) -> Saves:
+        """By layer group. None saves nothing, and counts as a failure."""
+        saves = Saves(is_whole=blocks is not None)
         for group, (span, block_ids) in (blocks or {}).items():
             if shards := [n for n in self.core.shards_of(group) if self._saves_shard[n]]:
-                save = Save(self.core, span, block_ids, shards, partial(offload.hear, len(span)))
-                offload.saves.append(save)
+                save = Save(self.core, span, block_ids, shards, partial(saves.hear, len(span)))
+                saves.parts.append(save)
+                self._saves[save] = time.monotonic()
                 save.start()
+        return saves
 
-    @property
-    def is_saving(self) -> bool:
-        """Whether some result has not been taken."""
-        return bool(self._offloads)
-
-    def count_saved(self) -> int:
-        """How many of the oldest saves have stopped reading their device blocks."""
-        running = (at for at, x in enumerate(self._offloads) if not all(map(Save.done, x.saves)))
-        return next(running, len(self._offloads))
-
-    def take_saved(self) -> bool:
-        """Whether all of the oldest save reached host memory."""
-        with self.core.lock:  # A save is done a moment before it has told us its count.
-            return self._offloads.popleft().is_whole
+    def tend_saves(self, make_way: bool) -> bool:
+        """Whether any is running. With `make_way`, those that are slow are told to stop."""
+        self._saves = {save: began for save, began in self._saves.items() if not save.done()}
+        for save, began in self._saves.items() if make_way else ():
+            if time.monotonic() - began > PATIENCE:
+                save.stop()
+        return bool(self._saves)
 
     def finish_saves(self) -> None:
-        """The engine needs their blocks. Those that do not end in a moment are dropped."""
-        finish_saves(save for offload in self._offloads for save in offload.saves)
+        """The engine needs their blocks now. Those that do not end in a moment are dropped."""
+        finish_saves(self._saves)
 
     def forget_copies(self) -> None:
         """Returns once nothing reads or writes the device's blocks any more."""
@@ -162,7 +164,6 @@ class LockstepStore:
         for batch in list(self._loading):
             self.finish_loads(batch)
         self.finish_saves()
-        self._offloads.clear()
 
     def close(self) -> None:
         if not self.core.closed:

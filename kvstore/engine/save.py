@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _MAX_RUNNING = 8192
 _KEYS_A_REQUEST = 4096
 # How long an engine that needs its blocks waits for saves, and then for a copy that has begun.
-_PATIENCE = 0.1
+PATIENCE = 0.1
 COPY_SECONDS = 60.0
 
 
@@ -65,7 +65,7 @@ class Save:
 
 def finish_saves(saves: Iterable[Save]) -> None:
     """Returns once none reads the device's blocks. Those that are slow are dropped."""
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + PATIENCE
     late = [save for save in saves if not save.wait(max(deadline - time.monotonic(), 0))]
     for save in late:
         save.stop()

@@ -97,6 +97,22 @@ def absorbed_attention():
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: absorbed)
 
 
+def window_slots():
+    """`torch_native` writes a window's KV at its own pool's slots, but reads at the full pool's."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    def translating(attend):
+        def attend_to_window(self, query, out, keys, values, slots, *more, **named):
+            if named["sliding_window_size"]:
+                slots = self.token_to_kv_pool.full_to_swa_index_mapping[slots]
+            return attend(self, query, out, keys, values, slots, *more, **named)
+
+        return attend_to_window
+
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        setattr(TorchNativeAttnBackend, name, translating(getattr(TorchNativeAttnBackend, name)))
+
+
 def unpinned_memory():
     """LoRA and Mamba ask for page-locked tensors, which torch refuses without a GPU."""
 

@@ -90,7 +90,7 @@ def sliding_window(folder, seed=0):
         head_dim=32,
         query_pre_attn_scalar=32,
     )
-    return Model(path)
+    return Model(path, stand_ins=("window_slots",))
 
 
 def mamba_hybrid(folder, seed=0):

@@ -32,7 +32,7 @@ _ARCHITECTURES = {"llama", "deepseek_v2", "gemma3_causal", "falcon_h1"}
 _FLAGS = """
     --host 127.0.0.1 --device cpu --dtype float32 --attention-backend torch_native --page-size 16
     --max-total-tokens 8192 --max-running-requests 4 --disable-overlap-schedule --random-seed 0
-    --grammar-backend none --skip-tokenizer-init --skip-server-warmup
+    --grammar-backend none --skip-tokenizer-init --skip-server-warmup --admin-api-key admin
 """
 _ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -132,7 +132,8 @@ class SglangServer:
         connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
         try:
             payload = None if body is None else json.dumps(body)
-            connection.request(method, path, payload, {"Content-Type": "application/json"})
+            headers = {"Content-Type": "application/json", "Authorization": "Bearer admin"}
+            connection.request(method, path, payload, headers)
             response = connection.getresponse()
             text = response.read().decode()
         finally:

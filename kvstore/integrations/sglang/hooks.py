@@ -17,6 +17,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.request_list import ListKind
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.unified_cache.linker_attachment import LinkerAttachment
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
 
 from kvstore.config.connector import ConnectorSettings
@@ -108,6 +109,17 @@ class Hooks:
     def has_nothing_to_run(self) -> bool:
         return bool(self._scheduler.last_batch is None)
 
+    @property
+    def is_short_of_pages(self) -> bool:
+        """Whether the last step turned a request away for that."""
+        return bool(self._scheduler.prefill_admission_no_token and self._scheduler.waiting_queue)
+
+    @property
+    def _has_locked_pages(self) -> bool:
+        """For saves. It is the same on every rank."""
+        flow = self.cache.linker
+        return bool(self.linker and (flow.pending_offloads or flow.pending_publications))
+
     def _arrive(
         self, original: Callable[..., None], request: Any, *more: Any, **named: Any
     ) -> None:
@@ -139,7 +151,7 @@ class Hooks:
     def _evict(self, original: Callable[[Any], Any], demand: Any) -> Any:
         """Pages that are being saved are locked. SGLang would abort a request for lack of them."""
         cache, result = self.cache, original(demand)
-        if self.linker and cache.linker.pending_offloads:
+        if self._has_locked_pages:
             wanted = cache._demand_by_type(demand).items()
             if any(count and count > cache._pool_available(kind) for kind, count in wanted):
                 self._finish_saves()
@@ -174,9 +186,9 @@ class Hooks:
         return bool(cached or not self._scheduler.is_fully_idle(ignore_waiting=True))
 
     def _finish_saves(self) -> None:
-        if self.linker and self.cache.linker.pending_offloads:
+        if self.linker and self._has_locked_pages:
             self.linker.store.finish_saves()
-            self.cache._commit_linker_offloads()
+            UnifiedRadixCache.check_hicache_events(self.cache)  # It unlocks them.
 
 
 def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:

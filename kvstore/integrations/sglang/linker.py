@@ -3,7 +3,9 @@
 import logging
 import os
 import socket
+from collections import deque
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
@@ -14,7 +16,7 @@ from kvstore.config.connector import ConnectorSettings
 from kvstore.core.keys import Span
 from kvstore.core.spec import KVSpec
 from kvstore.engine.groups import Group, make_groups
-from kvstore.engine.lockstep_store import LockstepStore
+from kvstore.engine.lockstep_store import LockstepStore, Saves
 from kvstore.engine.placement import machine_of, service_of, this_place
 from kvstore.integrations.sglang.chains import Chain
 from kvstore.integrations.sglang.describe import Numbering, describe_kv
@@ -51,6 +53,9 @@ class KVStoreLinker(UnifiedCacheLinker):
         pools = find_pools(params, hooks.cache)
         # By SGLang's name: the layer group's number, and the pool.
         self.pools = {pool.name: (number, pool) for number, pool in enumerate(pools)}
+        self.publishes_inserted_kv = any(pool.window or pool.recurrent for pool in pools)
+        self._offloads: deque[Saves] = deque()
+        self._last_offloaded: str | None = None
         numbering = Numbering(pools, hooks.runner.model_config.num_hidden_layers)
         self.layer_done_counter = LayerCounter(numbering)
         spec = hooks.spec = hooks.spec or describe_kv(hooks.runner, settings, pools, numbering)
@@ -97,17 +102,27 @@ class KVStoreLinker(UnifiedCacheLinker):
 
     def offload(self, transfers: list[Any], session_id: str | None = None) -> bool:
         """One that saves nothing is reported as failed, so SGLang offers its pages again later."""
-        self.store.save(self._blocks_to_save(transfers))
+        self._offloads.append(self.store.save(self._blocks_to_save(transfers)))
+        self._last_offloaded = _last_hash(transfers)
         return True
 
+    def publish_inserted_kv(self, transfers: list[Any]) -> Saves | None:
+        """A prefix that turns out to be shared gets its window or state only after its offload."""
+        offloaded, self._last_offloaded = self._last_offloaded, None
+        late = [each for each in transfers if each.name != PoolName.KV]
+        if not late or offloaded == _last_hash(transfers):
+            return None
+        return self.store.save(self._blocks_to_save(late))
+
     def num_completed_offloads(self) -> int:
-        return self.store.count_saved()
+        return sum(1 for _ in takewhile(Saves.done, self._offloads))
 
     def pop_completed_offload(self) -> bool:
-        return self.store.take_saved()
+        return self._offloads.popleft().is_whole
 
     def reset(self) -> None:
         self.store.forget_copies()
+        self._offloads.clear()
         self.layer_done_counter.batches.clear()
         self.requests.start_over()
 
@@ -162,3 +177,7 @@ class KVStoreLinker(UnifiedCacheLinker):
                 return None
             blocks[group] = chain.span(start, start + len(hashes)), block_ids
         return blocks
+
+
+def _last_hash(transfers: list[Any]) -> str | None:
+    return next((each.keys[-1] for each in transfers if each.keys), None)

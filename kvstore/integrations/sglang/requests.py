@@ -85,7 +85,8 @@ class Requests:
         for tracked in [x for x in self._tracked.values() if not self._hooks.is_queued(x.request)]:
             self._leave(tracked)
         self._hits.step()
-        if (self._hits.is_waiting or self._store.is_saving) and self._hooks.has_nothing_to_run:
+        is_saving = self._store.tend_saves(make_way=self._hooks.is_short_of_pages)
+        if (is_saving or self._hits.is_waiting) and self._hooks.has_nothing_to_run:
             time.sleep(_IDLE_SECONDS)
 
     def start_over(self) -> None:
