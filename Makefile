@@ -5,7 +5,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
-.PHONY: bench-agents bench-disk bench-quantized-vllm
+.PHONY: test-sglang bench-sglang bench-agents bench-disk bench-quantized-vllm
 
 demo: .venv/ready
 	@$(BIN)/kvstore demo $(ARGS)
@@ -17,6 +17,9 @@ test: lint redis
 test-vllm: redis
 	scripts/vllm-python 0.33.0 -m pytest tests/test_integrations/test_vllm $(ARGS)
 	scripts/vllm-python 0.35.0 -m pytest tests/test_integrations/test_vllm/test_scheduler*.py
+
+test-sglang: redis
+	scripts/sglang-python -m pytest tests/test_integrations/test_sglang $(ARGS)
 
 test-deploy: .venv/ready
 	@for tool in helm kube-apiserver etcd prometheus docker-compose valkey-server; do \
@@ -73,6 +76,9 @@ bench-vllm: redis
 	scripts/vllm-python 0.33.0 benchmarks/hashing.py
 	PYTHONPATH=tests VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/vllm_serving.py
 	PYTHONPATH=tests VLLM_LOGGING_LEVEL=ERROR scripts/vllm-python 0.33.0 benchmarks/vllm_hints.py
+
+bench-sglang: redis
+	PYTHONPATH=tests scripts/sglang-python -W ignore benchmarks/sglang_serving.py $(ARGS)
 
 # The first line builds vLLM once, where two engines would both try to.
 bench-agents: .venv/ready redis

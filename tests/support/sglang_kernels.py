@@ -4,6 +4,7 @@ Each public function adapts a server's process before it starts. The scheduler, 
 the pools stay SGLang's own.
 """
 
+import os
 from itertools import pairwise
 
 import torch
@@ -121,3 +122,30 @@ def unpinned_memory():
 
     torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
     torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def new_queries_only():
+    """For benchmarks: `torch_native` attends from cached tokens too, as no GPU back end does."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    whole = TorchNativeAttnBackend._run_sdpa_forward_extend
+
+    def extend(self, query, out, keys, values, slots, rows, lengths, cached, *more, **named):
+        if len(rows) > 1 or not cached[0] or named["sliding_window_size"]:
+            return whole(
+                self, query, out, keys, values, slots, rows, lengths, cached, *more, **named
+            )
+        own = slots[rows[0], : lengths[0]]
+        sees = torch.ones(len(query), len(own), dtype=torch.bool).tril(int(cached[0]))
+        by_head = (each.transpose(0, 1)[None] for each in (query, keys[own], values[own]))
+        attended = functional.scaled_dot_product_attention(
+            *by_head, sees, scale=named["scaling"], enable_gqa=named["enable_gqa"]
+        )
+        return out.copy_(attended[0].transpose(0, 1))
+
+    TorchNativeAttnBackend._run_sdpa_forward_extend = extend
+
+
+def every_core():
+    """For benchmarks: the tests' servers are forked from a process with one thread."""
+    torch.set_num_threads(len(os.sched_getaffinity(0)))

@@ -31,7 +31,7 @@ from kvstore.tools.local_redis import free_port
 _ARCHITECTURES = {"llama", "deepseek_v2", "gemma3_causal", "falcon_h1"}
 _FLAGS = """
     --host 127.0.0.1 --device cpu --dtype float32 --attention-backend torch_native --page-size 16
-    --max-total-tokens 8192 --max-running-requests 4 --disable-overlap-schedule --random-seed 0
+    --max-total-tokens 8192 --max-running-requests 4 --random-seed 0
     --grammar-backend none --skip-tokenizer-init --skip-server-warmup --admin-api-key admin
 """
 _ENVIRONMENT = {
@@ -66,7 +66,7 @@ class SglangServer:
     is imported, so it misses the few variables that are read on import.
     """
 
-    def __init__(self, directory, model, *flags, sleep_on_idle=True, env=None):
+    def __init__(self, directory, model, *flags, sleep_on_idle=True, overlap=False, env=None):
         self.port = free_port()
         home = Path(directory).absolute() / f"sglang-{self.port}"
         home.mkdir(parents=True)
@@ -74,6 +74,7 @@ class SglangServer:
         self.log_path.touch()
         arguments = ["--model-path", model.path, "--port", self.port, "--nccl-port", free_port()]
         arguments += [*_FLAGS.split(), *model.flags, *flags, *["--sleep-on-idle"] * sleep_on_idle]
+        arguments += [] if overlap else ["--disable-overlap-schedule"]
         # Over TCP, torch's rendezvous listens on every interface.
         rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{home}/rendezvous"}
         request = {

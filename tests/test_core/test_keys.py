@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -134,3 +135,15 @@ def test_blocks_before_an_image_are_shared_and_the_rest_are_not():
 def test_bad_input_is_explained(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kvstore.block_keys(**arguments)
+
+
+def test_sglangs_keys_grow_like_any_other_and_refuse_what_they_cannot_cover():
+    growing = kvstore.RequestKeys(TOKENS[:20], algo="sglang", salt="s")
+    growing.extend(TOKENS[20:])
+    assert growing.keys == kvstore.block_keys(TOKENS, algo="sglang", salt="s")
+    first = hashlib.sha256(struct.pack("<2I", 1, 2)).digest()
+    second = hashlib.sha256(first + struct.pack("<2I", 3, 4)).digest()
+    assert kvstore.block_keys([1, 2, 3, 4, 5], 2, "sglang") == [first, second]
+    for odd in ({"seed": 1}, {"media": [("image", 0, 1)]}):
+        with pytest.raises(ValueError, match="SGLang"):
+            kvstore.block_keys(TOKENS, algo="sglang", **odd)

@@ -56,13 +56,15 @@ def find_pools(params: Any, cache: Any) -> list[Pool]:
         )
         name, window = windows[0].pool_name, windows[0].sliding_window_size
         pools = [
-            _attention(PoolName.KV, kv.full_kv_pool, full, page),
-            _attention(name, kv.swa_kv_pool, sliding, page, window),
+            attention_pool(PoolName.KV, kv.full_kv_pool, full, page),
+            attention_pool(name, kv.swa_kv_pool, sliding, page, window),
         ]
     elif type(kv) is HybridLinearKVPool:
-        pools = [_attention(PoolName.KV, kv.full_kv_pool, kv.full_attention_layer_id_mapping, page)]
+        pools = [
+            attention_pool(PoolName.KV, kv.full_kv_pool, kv.full_attention_layer_id_mapping, page)
+        ]
     else:
-        pools = [_attention(PoolName.KV, kv, {at: at for at in range(kv.layer_num)}, page)]
+        pools = [attention_pool(PoolName.KV, kv, {at: at for at in range(kv.layer_num)}, page)]
     if ComponentType.MAMBA in cache.components:
         pools.append(_states(allocator.state))
     elif params.request_mamba_only or type(kv) is HybridLinearKVPool:
@@ -83,7 +85,7 @@ def _refuse_flags(params: Any) -> None:
         raise refusal(cause)
 
 
-def _attention(
+def attention_pool(
     name: Any, pool: Any, places: Mapping[int, int], page: int, window: int | None = None
 ) -> Pool:
     """`places` has each layer's index in the pool. A subclass may keep more than we would see."""

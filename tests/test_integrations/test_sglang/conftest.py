@@ -55,12 +55,12 @@ def node(start_service, redis):
 def launch(cleanup, scratch):
     """Starts a server and does not wait for it. Without settings it is plain SGLang."""
 
-    def launch(model, *flags, **settings):
+    def launch(model, *flags, overlap=True, **settings):
         if service := settings.get("service"):
             settings["service"] = service.address
         # A tiny model takes no time, so by default no load would be worth waiting for.
         ours = linker_flags(**{"prefetch_timeout": 10} | settings) if settings else ()
-        server = SglangServer(scratch, model, *ours, *flags)
+        server = SglangServer(scratch, model, *ours, *flags, overlap=overlap)
         cleanup.push(server)
         return server
 

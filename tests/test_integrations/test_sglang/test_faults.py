@@ -54,12 +54,15 @@ def from_storage(answers):
 
 
 @pytest.mark.parametrize(
-    ("shape", "ranks"), [("full_attention", 2), ("sliding_window", 1), ("mamba_hybrid", 1)]
+    ("shape", "ranks", "overlap"),
+    [("full_attention", 2, True), ("sliding_window", 1, False), ("mamba_hybrid", 1, True)],
 )
-def test_chats_with_aborts_all_end_in_small_pools(shape, ranks, models, node, launch):
+def test_chats_with_aborts_all_end_in_small_pools(shape, ranks, overlap, models, node, launch):
     service = node(host_memory="2MiB")
     plain = launch(models(shape))
-    engine = launch(models(shape), *SMALL_POOL, "--tp-size", ranks, service=service)
+    engine = launch(
+        models(shape), *SMALL_POOL, "--tp-size", ranks, service=service, overlap=overlap
+    )
     expected = chats(plain.__enter__(), range(9))
     answers = chats(engine.__enter__(), range(9), abort=True)
     assert all(map(same, answers, expected))

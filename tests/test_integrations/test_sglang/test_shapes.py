@@ -68,10 +68,11 @@ def test_ranks_agree_on_a_shorter_hit_when_one_has_lost_a_block(
     shape, hit, models, node, launch, redis
 ):
     model, here, there = models(shape), node(), node()
-    flags = "--tp-size", 2, "--chunked-prefill-size", 128
+    flags = "--tp-size", 2
     first, second = launch(model, *flags, service=here), launch(model, *flags, service=there)
     tokens = prompt(650)
-    computed = first.__enter__().generate(tokens)
+    first.__enter__().generate(tokens[:257], new_tokens=1)  # It leaves a state there.
+    computed = first.generate(tokens)
     wait_for_hit(here, tokens, 640)
     namespace = here.status()["engines"][0]["namespace_ids"][-len(POOLS[shape])]
     lost = kvstore.block_keys(tokens, algo="sglang")[20]
