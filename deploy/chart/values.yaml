@@ -123,7 +123,7 @@ monitoring:
   # The `job` label that the PodMonitor sets and the alerts select. Defaults to NAMESPACE/NAME.
   job: ""
 
-# An example engine, which works in either mode.
+# Two example engines, which work in either mode. Each serves on port 8000.
 vllm:
   enabled: false
   # Required if enabled: build deploy/Dockerfile.vllm and push it.
@@ -138,7 +138,23 @@ vllm:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# vllm-router in front of the example engines, which then are a StatefulSet and publish KV events.
+sglang:
+  enabled: false
+  # Required if enabled: build deploy/Dockerfile.sglang and push it.
+  image: ""
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  # Tokens in a page, which is one block. Under 16 is slow.
+  pageSize: 64
+  replicas: 1
+  args: []
+  env: []
+  resources:
+    limits: {nvidia.com/gpu: 1}
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+# vllm-router in front of the vLLM engines, which then are a StatefulSet and publish KV events.
 router:
   enabled: false
   # Required if enabled: build deploy/Dockerfile.router and push it.

@@ -14,6 +14,7 @@ NAMESPACE = "inference"
 BASE = {
     "image": {"repository": "kvstore"},
     "vllm": {"image": "vllm-kvstore"},
+    "sglang": {"image": "sglang-kvstore"},
     "router": {"image": "vllm-router"},
 }
 
@@ -40,11 +41,13 @@ VARIANTS = {
     "default": {},
     "everything": EVERYTHING,
     "sidecar": {"mode": "sidecar", "vllm": {"enabled": True}},
+    "sidecar-sglang": {"mode": "sidecar", "sglang": {"enabled": True}},
     "sidecar-everything": EVERYTHING | {"mode": "sidecar"},
     "assigned-ids": {"mode": "sidecar", "runAsUser": None, "runAsGroup": None, **ROUTED, **VALKEY},
     "disk": EVERYTHING | DRIVES,
     "sidecar-disk": ROUTED | SIDECAR_DISK,
     "router": EVERYTHING | KV_AWARE,
+    "sglang": {"sglang": {"enabled": True}, "vllm": {"enabled": True}},
     "closed": {"networkPolicy": {"enabled": True}},
     "sentinel": {
         "redis": {

@@ -35,9 +35,12 @@ def images(workshop):
     shutil.copy(valkey, workshop / "bin")
     if (valkey.parents[1] / "conda-meta").exists():
         shutil.copytree(valkey.parents[1] / "lib", workshop / "lib", symlinks=True)
+    engine = replay.build(ROOT / "deploy/Dockerfile.vllm", workshop / "vllm")
     return {
         "kvstore": replay.build(ROOT / "deploy/Dockerfile", workshop / "service"),
-        "vllm-kvstore": replay.build(ROOT / "deploy/Dockerfile.vllm", workshop / "vllm"),
+        "vllm-kvstore": engine,
+        # test_images.py checks that only the base differs, which a replay leaves out.
+        "sglang-kvstore": engine,
         "vllm-router": replay.build(ROOT / "deploy/Dockerfile.router", workshop / "router"),
         "valkey/valkey": replay.Image(workshop, {"PATH": f"{workshop}/bin:{replay.SYSTEM_PATH}"}),
     }
@@ -45,8 +48,9 @@ def images(workshop):
 
 @pytest.fixture
 def engine(workshop):
-    """The `commands` that run engine_main.py in vLLM's place."""
-    return {"vllm": ["python3", shutil.copy(Path(__file__).with_name("engine_main.py"), workshop)]}
+    """The `commands` that run engine_main.py in an engine's place."""
+    command = ["python3", shutil.copy(Path(__file__).with_name("engine_main.py"), workshop)]
+    return {"vllm": command, "sglang": command}
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`: takes its arguments, attaches as they say, and maps the arena."""
+"""Stands in for vLLM or SGLang: takes its arguments, attaches as they say, and maps the arena."""
 
 import json
 import mmap
@@ -17,8 +17,12 @@ class Arena(mmap.mmap):
         """A real engine would page-lock it."""
 
 
-transfer = json.loads(sys.argv[sys.argv.index("--kv-transfer-config") + 1])
-settings = transfer["kv_connector_extra_config"]
+SETTINGS_IN = {
+    "--kv-transfer-config": "kv_connector_extra_config",
+    "--unified-cache-external-linker-config": "linker_extra_config",
+}
+(flag,) = SETTINGS_IN.keys() & sys.argv
+settings = json.loads(sys.argv[sys.argv.index(flag) + 1])[SETTINGS_IN[flag]]
 name = settings.pop("name")
 config = CacheConfig.load(**settings, require_service=False)
 fields = {"block_size": "2", "block_bytes": "65536", "hash_algo": "sha256_cbor", "hash_seed": "0"}

@@ -42,7 +42,7 @@ def as_user(uid, gid, groups=()):
 def build(dockerfile, folder):
     base_env = _bare_python(folder)
     image, stages, stage = None, {}, None
-    for instruction, text in _instructions(dockerfile):
+    for instruction, text in instructions(dockerfile):
         match instruction:
             case "FROM":
                 if image:
@@ -70,7 +70,7 @@ def build(dockerfile, folder):
     return image
 
 
-def _instructions(dockerfile):
+def instructions(dockerfile):
     text = re.sub(r"(?m)^#.*\n", "", dockerfile.read_text()).replace("\\\n", " ")
     return [line.split(" ", 1) for line in text.splitlines() if line]
 

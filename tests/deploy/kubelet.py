@@ -196,7 +196,7 @@ class Pod:
             if "configMap" in volume and self.volumes[volume["name"]] in mounts.values():
                 files = self.node.objects["ConfigMap", volume["configMap"]["name"]]["data"]
                 project(self.volumes[volume["name"]], {k: localize(v) for k, v in files.items()})
-        fields = {"metadata.name": self.name}
+        fields = {"metadata.name": self.name, "status.podIP": "127.0.0.1"}
         own = {
             it["name"]: it["value"]
             if "value" in it

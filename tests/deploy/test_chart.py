@@ -27,6 +27,7 @@ from kvstore.core.memory import SERVICE_OVERHEAD
 from kvstore.core.text import parse_size
 from kvstore.core.version import __version__
 from support.servers import ROOT
+from support.sglang_flags import linker_flags
 
 
 def settings(objects, tmp_path):
@@ -79,6 +80,8 @@ def test_a_variant_lints_and_its_settings_are_valid_and_name_mounted_files(varia
         ({"disk": {"size": "1Ti", "hostPaths": ["/mnt/a,/mnt/b"]}}, "hostPaths"),
         ({"disk": {"size": "1Ti", "hostPaths": ["/mnt/.."]}}, "hostPaths"),
         (DRIVES | {"mode": "sidecar"}, "needs mode: daemonset"),
+        ({"sglang": {"enabled": True, "image": ""}}, "sglang.image is required"),
+        ({"sglang": {"enabled": True, "pageSize": None}}, "--reset-then-reuse-values"),
         ({"router": {"enabled": True}}, "needs vllm.enabled"),
         (KV_AWARE | {"fullnameOverride": "x" * 48}, "at most 47 characters"),
         ({"mode": "sidecar", "networkPolicy": {"enabled": True}}, "shut routers out"),
@@ -160,6 +163,15 @@ def test_selectors_find_the_right_pods_and_the_policy_opens_the_right_ports(
         (ROUTERS, [*engine_ports, ports["kv-grpc"]]),
         (SCRAPERS, [*engine_ports, ports[monitor["podMetricsEndpoints"][0]["port"]]]),
     ]
+
+
+def test_sglang_gets_the_flags_that_are_tested_on_a_real_one():
+    values = {"sglang": {"enabled": True, "model": "a: #b", "args": ["--tp-size", 2]}}
+    arguments = containers(pod_templates(render(values))["kvstore-sglang"])["sglang"]["args"]
+    tested = linker_flags(service="unix:///run/kvstore/kvstore.sock", name="$(POD_NAME)")
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    ours = ["--model-path", "a: #b", "--host", "0.0.0.0", "--port", "8000", "--page-size", "64"]
+    assert words == [*ours, *tested, "--tp-size", "2"]
 
 
 def test_a_policy_with_no_peers_admits_nobody():

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import kvstore
-from deploy.images import as_user
+from deploy.images import as_user, instructions
 from deploy.kubelet import Program, replace_all
 from kvstore.tools.local_redis import free_port
 from support.servers import ROOT
@@ -33,6 +33,15 @@ def test_an_image_gains_the_package_and_no_torch_or_cuda(images, name):
     installed = run_in(images[name], "python3", "-c", code).stdout
     assert "tiered-kvstore" in installed
     assert not re.search("torch|nvidia|cuda|triton|numpy|numba", installed)
+
+
+def test_the_sglang_image_has_the_tested_release_and_the_steps_of_the_vllm_image():
+    (base, *steps), (_, *replayed) = (
+        instructions(ROOT / f"deploy/Dockerfile.{name}") for name in ("sglang", "vllm")
+    )
+    tested = re.search(r"(?m)^version=(.+)", (ROOT / "scripts/sglang-python").read_text())[1]
+    assert base == ["ARG", f"BASE=lmsysorg/sglang:v{tested}"]
+    assert steps == replayed
 
 
 def test_the_service_image_is_small(images):

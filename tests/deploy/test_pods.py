@@ -139,6 +139,15 @@ def test_an_engine_outlives_its_services_pod_and_lets_go_of_the_old_arena(
         assert client.get(TOKENS, engine=engines_pod.name) == BLOCKS
 
 
+def test_both_example_engines_attach_to_their_nodes_service(install, engine):
+    node = install(ROUTED | {"sglang": {"enabled": True}})
+    service = node.pod("kvstore").start()
+    names = {node.pod(f"kvstore-{name}").start(engine).name for name in engine}
+    service.running["kvstore"].wait_for(
+        lambda: {it["name"] for it in status(service)["engines"]} == names
+    )
+
+
 def put_and_stop(pod):
     with kvstore.Client(pod.node.address("kvstore"), token="for-data") as client:
         assert client.put(BLOCKS, TOKENS, **TARGET).dropped == 0

@@ -5,6 +5,7 @@
 {{- $url := $v.redis.url -}}
 {{- $policy := $v.networkPolicy -}}
 {{- $disk := $v.disk | default dict -}}
+{{- $sglang := $v.sglang | default dict -}}
 {{- $drives := list -}}
 {{- range $disk.hostPaths }}{{ $drives = append $drives (clean .) }}{{ end -}}
 {{- $faults := dict
@@ -12,6 +13,10 @@
     (not $v.image.repository)
   "vllm.image is required: build deploy/Dockerfile.vllm and push it to your registry"
     (and $v.vllm.enabled (not $v.vllm.image))
+  "sglang.image is required: build deploy/Dockerfile.sglang and push it to your registry"
+    (and $sglang.enabled (not $sglang.image))
+  "sglang lacks its defaults: upgrade with --reset-then-reuse-values in place of --reuse-values"
+    (and $sglang.enabled (not (and $sglang.model $sglang.pageSize (hasKey $sglang "replicas") (hasKey $sglang "resources"))))
   "router.image is required: build deploy/Dockerfile.router and push it to your registry"
     (and $v.router.enabled (not $v.router.image))
   "router.enabled needs vllm.enabled, and one of vllm.replicas or more"

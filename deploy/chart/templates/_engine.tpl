@@ -1,6 +1,6 @@
 {{/*
 What an engine's pod needs, in either mode. A parent chart includes these with `.Subcharts.kvstore`,
-and vllm.yaml shows where each goes.
+and _example.tpl shows where each goes.
 */}}
 
 {{- define "kvstore.engine.labels" -}}
