@@ -24,6 +24,7 @@ from .core.results import PutResult as PutResult
 from .core.results import Reason as Reason
 from .core.spec import KVSpec as KVSpec
 from .core.spec import LayerGroup as LayerGroup
+from .core.tenants import tenant_id as tenant_id
 from .core.version import __version__ as __version__
 from .engine.host_prefetch import Hit as Hit
 from .engine.job import Job as Job

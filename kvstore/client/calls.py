@@ -57,7 +57,7 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
         keys, token_ids = token_ids, None
     if (token_ids is None) == (keys is None):
         raise ValueError("give either token ids or keys")
-    recipe = None
+    recipe, salt, tenant = None, as_salt(chain.get("salt")), b""
     if keys is not None:
         # Plain bytes among the keys cannot say whether they are salted, so the caller may.
         (span, origin), is_whole = read_keys(keys), isinstance(keys, BlockKeys)
@@ -65,13 +65,15 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
         if origin:
             lora = _adapter_of_keys(origin.lora, lora)
             salted = origin.salted or (salted and bytes in map(type, keys) and not is_whole)
+            tenant = origin.tenant
             recipe = types_pb2.Recipe(**vars(origin.recipe))
     media = as_media(chain.get("media", ()))
     prompt = types_pb2.Prompt(
         token_ids=None if token_ids is None else as_token_array(token_ids),
         keys=keys,
         recipe=recipe,
-        salt=as_salt(chain.get("salt")),
+        salt=salt,
+        tenant=tenant,
         salted=salted,
         lora=lora and dict(zip(("name", "path", "revision"), lora, strict=False)),
         media=[{"id": i, "offset": at, "length": n} for i, at, n in media],

@@ -13,7 +13,8 @@ from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
-from kvstore.core.session import Hits, Identity, Order, Shard
+from kvstore.core.session import Forget, Forgotten, Hits, Identity, Order, Shard
+from kvstore.core.tenants import stated_tenant
 from kvstore.core.text import printable
 from kvstore.core.version import __version__
 from kvstore.v1 import session_pb2 as pb
@@ -27,6 +28,7 @@ from kvstore.wire.convert import (
     prompt_from_wire,
     prompt_to_wire,
     reason_from_wire,
+    span_from_wire,
     span_to_wire,
 )
 
@@ -51,6 +53,10 @@ class Listener:
     on_evicted: Callable[[list[bytes], bool], None] = lambda *_: None
     # Gives why the engine will not take this name for its weights, or nothing.
     name_weights: Callable[[str], str] = lambda _: "has no vLLM or SGLang scheduler attached"
+    # Tells the callback once the engine's own cache lacks these blocks, and none can be saved.
+    forget: Callable[[Forget, Callable[[Forgotten], None]], None] = lambda _, tell: tell(
+        Forgotten(refusal="keeps a cache of its own, which kvstore cannot reach")
+    )
     # Tells the callback what the engine's other machines all have, within so many seconds.
     find_elsewhere: Callable[[Span, float, Callable[[Hits], None]], None] = lambda _, __, tell: (
         tell(Hits())
@@ -379,7 +385,8 @@ class Link:
         elif kind == "evicted":
             self._listener.on_evicted(list(body.keys), body.on_disk)
         elif kind == "order":
-            span, prompt = Span(list(body.keys), None, body.salted), prompt_from_wire(body.prompt)
+            span = Span(list(body.keys), None, stated_tenant(body.tenant, body.salted))
+            prompt = prompt_from_wire(body.prompt)
             deadline = time.monotonic() + body.timeout_seconds
             how = body.priority, body.pin_seconds, body.advised, body.to_other_machines
             order = Order(body.order_id, span, prompt, deadline, *how)
@@ -399,12 +406,18 @@ class Link:
 
         if question.HasField("find"):
             find = question.find
-            span = Span(list(find.span.keys), None, find.span.salted)
+            span = span_from_wire(find.span)
             self._listener.find_elsewhere(
                 span, find.timeout_seconds, lambda hits: send(found=hits._asdict())
             )
         elif question.HasField("weights_name"):
             send(refusal=self._listener.name_weights(question.weights_name))
+        elif question.HasField("forget"):
+            erasures = {each.id: each.tenant for each in question.forget.erasures}
+            self._listener.forget(
+                Forget(question.forget.everything, erasures),
+                lambda done: send(forgotten_blocks=done.blocks, refusal=done.refusal),
+            )
         else:
             send(refusal="runs an older kvstore")
 

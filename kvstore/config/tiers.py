@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_va
 
 from kvstore.config.fields import (
     Count,
+    Fraction,
     Seconds,
     Size,
     folders,
@@ -19,6 +20,8 @@ from kvstore.config.fields import (
     setting,
 )
 from kvstore.core.policy.choice import POLICIES
+from kvstore.core.quotas import Quotas
+from kvstore.core.tenants import parse_tenant
 from kvstore.core.text import format_size, parse_duration, redact_url
 
 _REDIS_SCHEMES = ("redis://", "rediss://", "redis+sentinel://", "rediss+sentinel://", "unix://")
@@ -48,6 +51,17 @@ class HostSettings(BaseModel):
         "default", "`default` learns which chains come back. `lru` is the other."
     )
     hint_ttl: Seconds = for_service(30.0, "How long blocks fetched on a hint stay pinned.")
+    tenant_share: Fraction | None = for_service(
+        None, "Each tenant's quota, as a share of host memory and of the disk."
+    )
+    tenant_shares: dict[str, Fraction] = for_service({}, "Other shares, by tenants' ids.")
+
+
+def quotas_of(config: HostSettings) -> Quotas | None:
+    if config.tenant_share is None and not config.tenant_shares:
+        return None
+    overrides = {parse_tenant(name): share for name, share in config.tenant_shares.items()}
+    return Quotas(config.tenant_share or 1.0, overrides)
 
 
 class DiskSettings(BaseModel):

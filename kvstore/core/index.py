@@ -3,11 +3,12 @@
 The device pool and the host tier each have one. It is not thread-safe.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count, takewhile
 
 from kvstore.core.policy.base import Entry, Policy
+from kvstore.core.tenants import NO_TENANT
 
 _table_numbers = count()
 
@@ -23,6 +24,7 @@ class Block(Entry):
         "size",
         "slot",
         "table",
+        "tenant",
         "used_at",
         "was_hit",
     )
@@ -34,6 +36,7 @@ class Block(Entry):
         self.pins = 1
         self.table: Table | None = None
         self.parent: bytes | None = None
+        self.tenant = NO_TENANT
         self.children = 0
         # Out of the policy's hands, until it is used or can be evicted.
         self.parked = True
@@ -62,18 +65,28 @@ class Index:
         # Unpinned blocks whose turn came while they had children.
         self._ancestors: OrderedDict[Block, None] = OrderedDict()
         self.pinned_size = 0
+        # The size of each tenant's listed blocks, for those that have any.
+        self.size_of_tenant: Counter[bytes] = Counter()
 
     def create(self, slot: int, size: int) -> Block:
         self.pinned_size += size
         return Block(slot, size)
 
-    def publish(self, block: Block, table: Table, key: bytes, parent: bytes | None) -> Block:
+    def publish(
+        self,
+        block: Block,
+        table: Table,
+        key: bytes,
+        parent: bytes | None,
+        tenant: bytes = NO_TENANT,
+    ) -> Block:
         """List a filled, pinned block and return it, or return the one that the key has."""
         block.key = key
         listed = table.blocks.setdefault(key, block)
         if listed is block:
             self._policy.num_blocks += 1
-            block.table, block.parent = table, parent
+            block.table, block.parent, block.tenant = table, parent, tenant
+            self.size_of_tenant[tenant] += block.size
             block.children = table.orphans.pop(key, 0)
             if parent is not None:
                 self._count_child(table, parent, +1)
@@ -97,7 +110,9 @@ class Index:
             elif block.parked:
                 self._reconsider(block)
 
-    def record_request(self, table: Table, keys: Sequence[bytes], passed: int = 0) -> None:
+    def record_request(
+        self, table: Table, keys: Sequence[bytes], passed: int = 0, tenant: bytes = NO_TENANT
+    ) -> None:
         """Tell the policy of a request's whole chain, once, as it arrives."""
         self._policy.request(table.number, keys, list(map(table.blocks.get, keys)), passed)
 
@@ -143,6 +158,9 @@ class Index:
         del table.blocks[block.key]
         block.table = None
         self._policy.num_blocks -= 1
+        self.size_of_tenant[block.tenant] -= block.size
+        if not self.size_of_tenant[block.tenant]:
+            del self.size_of_tenant[block.tenant]
         self._policy.discard(block)
         self._ancestors.pop(block, None)
         if block.children:

@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+# Starts the name of an engine's own hint for a queued request. No caller's name can start so.
+QUEUE_HINT = "\0"
+
 
 @dataclass(eq=False)
 class _Kept:
@@ -16,13 +19,14 @@ class KeptHints:
     """Each is kept until a request uses it, its caller releases it, or it is too old.
 
     A request uses a hint if it has one of the hint's last two keys: it may leave the last block to
-    compute. `after(seconds, action)` starts a timer that has a `cancel` method.
+    compute. `after(seconds, action)` starts a timer that has a `cancel` method. `count` is
+    told "used" or "wasted" once for each hint that had blocks and was not released.
     """
 
     def __init__(
-        self, after: Callable[[float, Callable[[], None]], Any], on_wasted: Callable[[], None]
+        self, after: Callable[[float, Callable[[], None]], Any], count: Callable[[str], None]
     ) -> None:
-        self._after, self._on_wasted = after, on_wasted
+        self._after, self._count = after, count
         self.by_name: dict[str, _Kept] = {}
         self._ending_in: dict[bytes, set[str]] = {}
 
@@ -43,7 +47,8 @@ class KeptHints:
         """A request has these keys, so the hints that led to them have done their work."""
         if self._ending_in:
             for name in set[str]().union(*filter(None, map(self._ending_in.get, keys))):
-                self.drop(name)
+                if self.drop(name) and not name.startswith(QUEUE_HINT):
+                    self._count("used")
 
     def drop(self, name: str, wasted: bool = False) -> bool:
         if not (kept := self.by_name.pop(name, None)):
@@ -54,8 +59,8 @@ class KeptHints:
             self._ending_in[key].remove(name)
             if not self._ending_in[key]:
                 del self._ending_in[key]
-        if wasted and kept.last_keys:
-            self._on_wasted()
+        if wasted and kept.last_keys and not name.startswith(QUEUE_HINT):
+            self._count("wasted")
         kept.release()
         return True
 

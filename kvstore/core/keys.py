@@ -13,6 +13,7 @@ import cbor2
 import xxhash
 
 from kvstore.core import sglang_keys
+from kvstore.core.tenants import NO_TENANT, UNKNOWN_TENANT, stated_tenant, tenant_of
 
 DEFAULT_SEED = "vllm-none-hash"
 
@@ -78,6 +79,7 @@ class Origin(NamedTuple):
     recipe: Recipe
     salted: bool
     lora: Lora | None
+    tenant: bytes = NO_TENANT
 
 
 class Key(bytes):
@@ -96,7 +98,7 @@ class Key(bytes):
 @lru_cache(maxsize=1024)
 def _key_type(origin: Origin) -> type[bytes]:
     # These have little to forget, and some serializers refuse a subclass of bytes.
-    if origin == (Recipe(16, "sha256_cbor", DEFAULT_SEED), False, None):
+    if origin == (Recipe(16, "sha256_cbor", DEFAULT_SEED), False, None, NO_TENANT):
         return bytes
     return type("Key", (Key,), {"__slots__": (), "origin": origin})
 
@@ -108,7 +110,7 @@ def _make_key(origin: Origin, data: bytes) -> bytes:
 class BlockKeys(Sequence[bytes]):
     """A read-only sequence of keys that remembers how it was made. So do its slices and keys."""
 
-    __slots__ = ("_keys", "lora", "parent", "recipe", "salted")
+    __slots__ = ("_keys", "_tenant", "lora", "parent", "recipe", "salted")
 
     def __init__(
         self,
@@ -118,7 +120,7 @@ class BlockKeys(Sequence[bytes]):
         lora: Lora | None,
         parent: bytes | None = None,
     ) -> None:
-        self._keys = keys
+        self._keys, self._tenant = keys, stated_tenant(NO_TENANT, salted)
         self.recipe = recipe
         self.salted = salted
         self.lora = lora
@@ -139,7 +141,9 @@ class BlockKeys(Sequence[bytes]):
             return _make_key(self._origin, self._keys[index])
         start, _, step = index.indices(len(self))
         parent = self._keys[start - 1] if start > 0 else self.parent
-        return BlockKeys(self._keys[index], *self._origin, parent if step > 0 else None)
+        part = BlockKeys(self._keys[index], *self._origin[:3], parent if step > 0 else None)
+        part._tenant = self._tenant
+        return part
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BlockKeys | list | tuple) and self._keys == list(other)
@@ -149,7 +153,7 @@ class BlockKeys(Sequence[bytes]):
 
     @property
     def _origin(self) -> Origin:
-        return Origin(self.recipe, self.salted, self.lora)
+        return Origin(self.recipe, self.salted, self.lora, self._tenant)
 
 
 class RequestKeys:
@@ -187,6 +191,7 @@ class RequestKeys:
         self._unhashed = array("I")
         self._keys: list[bytes] = []
         self._view = BlockKeys(self._keys, recipe, bool(self._salt), lora)
+        self._view._tenant = tenant_of(self._salt)
         self.extend(token_ids)
 
     @property
@@ -261,7 +266,11 @@ class Span:
 
     keys: list[bytes]
     parent: bytes | None = None
-    salted: bool = False
+    tenant: bytes = NO_TENANT
+
+    @property
+    def salted(self) -> bool:
+        return bool(self.tenant)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -270,7 +279,7 @@ class Span:
         return self.keys[position - 1] if position else self.parent
 
     def cut(self, start: int, stop: int | None = None) -> "Span":
-        return Span(self.keys[start:stop], self.parent_of(start), self.salted)
+        return Span(self.keys[start:stop], self.parent_of(start), self.tenant)
 
     def for_adapter(self, revision: str) -> "Span":
         """An adapter can be retrained under its old name, so its keys also cover its revision."""
@@ -279,7 +288,7 @@ class Span:
         def bind(key: bytes) -> bytes:
             return _sha256(key + suffix)[: len(key)]
 
-        return Span(list(map(bind, self.keys)), self.parent and bind(self.parent), self.salted)
+        return Span(list(map(bind, self.keys)), self.parent and bind(self.parent), self.tenant)
 
 
 # Every entry point reads a prompt's arguments with the functions from here to `as_media`.
@@ -288,7 +297,7 @@ class Span:
 def read_keys(keys: Iterable[bytes]) -> tuple[Span, Origin | None]:
     """A caller's keys, not yet bound to an adapter's revision, and their origin if it is known."""
     if isinstance(keys, BlockKeys):
-        return Span(keys._keys.copy(), keys.parent, keys.salted), keys._origin
+        return Span(keys._keys.copy(), keys.parent, keys._tenant), keys._origin
     if isinstance(keys, UNORDERED):
         raise TypeError("keys must be in the prompt's order, which a set does not keep")
     keys = list(keys)
@@ -298,13 +307,15 @@ def read_keys(keys: Iterable[bytes]) -> tuple[Span, Origin | None]:
     origins = {kind.origin for kind in kinds if issubclass(kind, Key)}
     if not origins:
         return Span(keys), None
-    recipe, _, lora = next(iter(origins))
+    recipe, _, lora, _ = next(iter(origins))
     if any((each.recipe, each.lora) != (recipe, lora) for each in origins) or (
         lora and bytes in kinds
     ):
         raise ValueError("these keys are not one chain: their adapters or hash settings differ")
     salted = bytes not in kinds and all(each.salted for each in origins)
-    return Span(keys, None, salted), Origin(recipe, salted, lora)
+    tenants = {stated_tenant(each.tenant, each.salted) for each in origins}
+    tenant = (tenants.pop() if len(tenants) == 1 else UNKNOWN_TENANT) if salted else NO_TENANT
+    return Span(keys, None, tenant), Origin(recipe, salted, lora, tenant)
 
 
 def as_token_array(token_ids: Any) -> "array[int]":

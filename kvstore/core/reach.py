@@ -26,7 +26,7 @@ class Reach:
         """The keys of the whole blocks in a span that starts where a block does."""
         if self.stride == 1:
             return span
-        return Span(span.keys[self.stride - 1 :: self.stride], span.parent, span.salted)
+        return Span(span.keys[self.stride - 1 :: self.stride], span.parent, span.tenant)
 
 
 EVERY_BLOCK = Reach()

@@ -53,6 +53,21 @@ class Order:
     to_other_machines: bool = False
 
 
+@dataclass(frozen=True)
+class Forget:
+    """What an engine must drop from its own cache: everything, or the blocks of erased tenants."""
+
+    everything: bool = False
+    # Each erasure's tenant, by its id. An engine may be told of one again, and then skips it.
+    erasures: Mapping[str, bytes] = field(default_factory=dict)
+
+
+class Forgotten(NamedTuple):
+    blocks: int = 0
+    # Why some may be left, in words that follow the engine's name.
+    refusal: str = ""
+
+
 class Hits(NamedTuple):
     """The longest hit that all of some namespaces can serve: from any tiers, and from one alone."""
 

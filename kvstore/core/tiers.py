@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from kvstore.core.errors import UnavailableError
 from kvstore.core.index import Block, Index, Table
 from kvstore.core.namespace import Namespace
+from kvstore.core.tenants import Ruling
 from kvstore.core.turns import Place
 
 
@@ -19,12 +20,14 @@ class HostMemory(Protocol):
     watchers: set[Callable[[Block], None]]
 
     def table(self, namespace: Namespace) -> Table: ...
-    def reserve(self, namespace: Namespace) -> Block | None: ...
+    def reserve(
+        self, namespace: Namespace, spare_ancestors: bool, tenant: bytes
+    ) -> Block | None: ...
     def view(self, block: Block, namespace: Namespace) -> memoryview: ...
     def is_promising(self, block: Block) -> bool: ...
     def release(self, blocks: Sequence[Block], used: bool = False) -> None: ...
     def publish(
-        self, block: Block, namespace: Namespace, key: bytes, parent: bytes | None
+        self, block: Block, namespace: Namespace, key: bytes, parent: bytes | None, tenant: bytes
     ) -> Block: ...
 
 
@@ -37,6 +40,16 @@ class Outgoing(NamedTuple):
     parents: Sequence[bytes | None]
     # Whether the block at a position is likely to be asked for again.
     is_promising: Callable[[int], bool]
+    # Each block's tenant. It is empty if none has one.
+    tenants: Sequence[bytes] = ()
+
+
+# Told, from any thread, a block's position and the tenant that it was stored with.
+Judge = Callable[[int, bytes], Ruling]
+
+
+def serve_all(_position: int, _tenant: bytes) -> Ruling:
+    return Ruling.SERVE
 
 
 class Straggler(NamedTuple):
@@ -88,9 +101,11 @@ class LowerTier(Protocol):
         into: Sequence[memoryview],
         report: Callable[[int, bool], None],
         interrupt: "Interrupt",
+        judge: Judge = serve_all,
     ) -> list[Straggler]:
         """Calls `report(position, is_sound)` from any thread. A block with no report is a miss.
 
+        `judge` is asked before a block is reported as sound. What it refuses is not corrupt.
         Once it has returned, only its stragglers write to `into`.
         """
 
@@ -106,6 +121,9 @@ class LowerTier(Protocol):
     async def erase(self, namespace_id: str | None) -> int:
         """One namespace or all. Returns the number of values deleted."""
 
+    async def erase_tenants(self, tenants: Collection[bytes]) -> int:
+        """Theirs and those of UNKNOWN_TENANT, for good. Returns the number of values deleted."""
+
     def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
         """Check every value's checksum. Yields each batch's counts, as VerifyResponse's fields."""
 
@@ -119,6 +137,7 @@ class LocalTier(LowerTier, Protocol):
     watchers: set[Callable[[int, int], None]]
 
     def holds(self, namespace: Namespace, keys: Sequence[bytes]) -> list[bool]: ...
+    def bytes_by_tenant(self) -> Mapping[bytes, int]: ...
     def count_blocks(self) -> int: ...
     def blocks_by_namespace(self) -> dict[str, int]: ...
 

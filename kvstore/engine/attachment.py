@@ -14,6 +14,7 @@ from kvstore.core.errors import KVStoreError, UnavailableError
 from kvstore.core.mode import Mode
 from kvstore.core.session import Identity
 from kvstore.engine.private_service import PrivateService
+from kvstore.engine.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Attachment:
         self.counts: Counter[str] = Counter()
         self.adapters: set[tuple[str, str, str]] = set()
         self.gauges: Callable[[], Mapping[str, int]] = dict
+        self.usage = Usage()
         self.listener = Listener()
         # The last link, even if it has closed since: its mode and its rules still hold.
         self.last_link: Link | None = None
@@ -148,4 +150,4 @@ class Attachment:
             collected = {"gauges": self.gauges(), "counts": dict(self.counts), "adapters": adapters}
             self.counts.clear()
             self.adapters.clear()
-        return collected
+        return collected | self.usage.take()

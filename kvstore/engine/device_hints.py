@@ -80,7 +80,7 @@ class DeviceHints:
     ) -> None:
         self._cache, self._lock, self._timers = cache, lock, timers
         self._running: dict[str, DeviceHint] = {}
-        self._kept = KeptHints(self._after, lambda: counts.update(wasted_prefetches=1))
+        self._kept = KeptHints(self._after, lambda how: counts.update([f"{how}_prefetches"]))
         self.listener = Listener(on_order=self.on_order, on_end_order=self.on_end_order)
 
     def on_order(self, link: AnyLink, order: Order) -> None:

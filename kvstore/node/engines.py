@@ -10,7 +10,7 @@ from kvstore.core.keys import Recipe, Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.results import Reason
-from kvstore.core.session import Hits, Identity, Order
+from kvstore.core.session import Forget, Forgotten, Hits, Identity, Order
 from kvstore.core.text import suggest
 from kvstore.node.agreement import Agreement
 
@@ -51,6 +51,7 @@ class RankControl(Protocol):
     def name_weights(self, name: str) -> asyncio.Future[str]:
         """The future gives why the engine will not take the name, or nothing."""
 
+    def forget(self, what: Forget) -> asyncio.Future[Forgotten]: ...
     def end_order(self, order_id: str, release: bool) -> None: ...
     def clear_pool(self) -> None: ...
     def rank_replaced(self) -> None: ...

@@ -28,7 +28,7 @@ class Holds:
     def __init__(self, host: HostMemory, stats: Stats, limit: int) -> None:
         self._host, self._stats, self._limit = host, stats, limit
         self._after = asyncio.get_running_loop().call_later
-        self.hints = KeptHints(self._after, self._count_wasted)
+        self.hints = KeptHints(self._after, self._count_hint)
         self._hinted: dict[str, Chains] = {}
         self.pins: dict[str, Pin] = {}
         self._size = 0
@@ -90,8 +90,9 @@ class Holds:
         for chain in chains:
             self._host.release(chain)
 
-    def _count_wasted(self) -> None:
-        self._stats.wasted_prefetches += 1
+    def _count_hint(self, outcome: str) -> None:
+        self._stats.used_prefetches += outcome == "used"
+        self._stats.wasted_prefetches += outcome == "wasted"
 
 
 def is_cleared(chains: Chains) -> bool:

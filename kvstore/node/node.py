@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
+from kvstore.config.tiers import quotas_of
 from kvstore.core.errors import AccessError, ConfigError, LimitError
 from kvstore.core.keys import Span
 from kvstore.core.memory import check_budget
@@ -55,7 +56,7 @@ class Node:
         self.engines = Engines()
         self._recorder = config.trace_file and Recorder(config.trace_file, config.max_trace_size)
         self.lower = open_lower(config, stats)
-        self.host = HostTier(size, stats, config.eviction_policy)
+        self.host = HostTier(size, stats, config.eviction_policy, quotas_of(config))
         cap = config.max_write_queue or size // 4
         self.writer = (
             Writers(self.host, self.lower, stats, cap, self._is_paused)
@@ -159,7 +160,8 @@ class Node:
         hit = Survey(self.host, reaches_of(namespaces), span).hit if windowed else 0
         for namespace in namespaces:
             table, reach = self.host.table(namespace), namespace.reach
-            self.host.index.record_request(table, reach.chain(span).keys, reach.needed(hit).start)
+            keys, passed = reach.chain(span).keys, reach.needed(hit).start
+            self.host.index.record_request(table, keys, passed, span.tenant)
         self.returns.mark_returned(namespaces, span)
         if self._recorder and record:
             self._recorder.record(namespaces[0], span.keys)

@@ -35,7 +35,7 @@ class Reservation:
     ) -> None:
         """With `ahead`, the span's parent is in an earlier reservation that is not committed."""
         self._host, self._writer = host, writer
-        self.namespace, self._span = namespace, span
+        self.namespace, self._span, self.tenant = namespace, span, span.tenant
         # Set by a clear, since a write that began before it is discarded.
         self.stale = False
         self.successor: Reservation | None = None
@@ -54,7 +54,7 @@ class Reservation:
             if key not in held:
                 if len(self.slots) == most:
                     break
-                slot = host.reserve(namespace, spare_ancestors)
+                slot = host.reserve(namespace, spare_ancestors, span.tenant)
                 if slot is None:
                     break
                 self.slots[self.num_keys] = slot
@@ -72,7 +72,9 @@ class Reservation:
         self._close()
         host, writer, namespace, span = self._host, self._writer, self.namespace, self._span
         filled = [
-            host.publish(slot, namespace, span.keys[position], span.parent_of(position))
+            host.publish(
+                slot, namespace, span.keys[position], span.parent_of(position), span.tenant
+            )
             for position, slot in self.slots.items()
         ]
         keys, held = span.keys[: self.num_keys], host.table(namespace).blocks

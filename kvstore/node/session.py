@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from kvstore.core.errors import ConflictError, LimitError
+from kvstore.core.kept_hints import QUEUE_HINT
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import EVERY_BLOCK
@@ -178,6 +179,7 @@ class Session:
         stats.dropped["engine"] += counts.get("dropped_blocks", 0)
         stats.advice["ignored"] += counts.get("ignored_advice", 0)
         stats.wasted_prefetches += counts.get("wasted_prefetches", 0)
+        stats.used_prefetches += counts.get("used_prefetches", 0)
         if self._member:
             self._member[1].gauges = {name: gauges.get(name, 0) for name in TIER_GAUGES}
         self._pending_adapters += adapters
@@ -223,7 +225,7 @@ class Session:
             raise LimitError(f"this engine holds {_MAX_LEASES} leases")
 
     def _hint_name(self, lease_id: int | str) -> str:
-        return f"{id(self):x}/{lease_id}"
+        return f"{QUEUE_HINT}{id(self):x}/{lease_id}"
 
 
 def _storage(namespace: Namespace) -> object:

@@ -61,7 +61,7 @@ async def resolve(node: Node, target: Target, prompt: Prompt) -> tuple[Prompt, S
     if prompt.keys:
         if prompt.token_ids or prompt.salt or prompt.media:
             raise ValueError("keys cover the tokens, salt and media already: send one or the other")
-        node.check_request(len(prompt.keys), prompt.salted)
+        node.check_request(len(prompt.keys), prompt.salted or bool(prompt.tenant))
         recipe.check(prompt.keys)
     else:
         if "extra.hash_lookahead" in target.namespaces[0].fields:

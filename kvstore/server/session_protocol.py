@@ -15,7 +15,8 @@ from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.results import PrefetchResult, Reason
-from kvstore.core.session import Hits, Identity, Order
+from kvstore.core.session import Forget, Forgotten, Hits, Identity, Order
+from kvstore.core.tenants import stated_tenant
 from kvstore.core.turns import Place
 from kvstore.core.version import __version__
 from kvstore.node.engines import DEVICE_PATIENCE, Progress, Target
@@ -108,6 +109,7 @@ class SessionProtocol(asyncio.Protocol):
             order_id=order.id,
             keys=order.span.keys,
             salted=order.span.salted,
+            tenant=order.span.tenant,
             timeout_seconds=max(order.deadline - time.monotonic(), 0),
             priority=order.priority,
             pin_seconds=order.pin_seconds,
@@ -127,6 +129,11 @@ class SessionProtocol(asyncio.Protocol):
 
     def name_weights(self, name: str) -> asyncio.Future[str]:
         return self._ask(lambda answer: answer.refusal, weights_name=name)
+
+    def forget(self, what: Forget) -> asyncio.Future[Forgotten]:
+        erasures = [pb.Erasure(id=name, tenant=tenant) for name, tenant in what.erasures.items()]
+        forget = pb.Forget(everything=what.everything, erasures=erasures)
+        return self._ask(lambda done: Forgotten(done.forgotten_blocks, done.refusal), forget=forget)
 
     def _ask(self, read: Callable[[pb.Answer], Any], **about: Any) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
@@ -180,7 +187,7 @@ class SessionProtocol(asyncio.Protocol):
         def reply(hits: Hits) -> None:
             self._send(request_id, found=pb.Found(**hits._asdict()))
 
-        found = self._session.find(_span(find.span), find.timeout_seconds)
+        found = self._session.find(convert.span_from_wire(find.span), find.timeout_seconds)
         self._when_done(request_id, asyncio.ensure_future(found), reply)
 
     def _on_fetch(self, request_id: int, request: pb.Fetch) -> None:
@@ -199,7 +206,7 @@ class SessionProtocol(asyncio.Protocol):
             self._send(request_id, fetched=_fetched(hint, hint.from_remote))
 
         session, name = self._session, self._session.engine_name
-        namespaces, span = self._namespaces(request.shards), _span(request.span)
+        namespaces, span = self._namespaces(request.shards), convert.span_from_wire(request.span)
         if not 0 < len(namespaces) == len(set(namespaces)):
             raise ValueError("a fetch names one or more namespaces, each once")
         target = Target(namespaces, [self._node.engines.named(name)])
@@ -228,7 +235,7 @@ class SessionProtocol(asyncio.Protocol):
 
         namespace = self._session.namespace_of(request.shard.rank, request.shard.namespace_id)
         reserved = self._session.reserve(
-            request_id, namespace, _span(request.span), request.follows
+            request_id, namespace, convert.span_from_wire(request.span), request.follows
         )
         self._when_done(request_id, reserved, reply)
 
@@ -262,7 +269,10 @@ class SessionProtocol(asyncio.Protocol):
     def _on_advise(self, _: int, advise: pb.Advise) -> None:
         self._node.returns.release(advise.released)
         if advise.HasField("advice"):
-            span, prompt = _span(advise.span), convert.prompt_from_wire(advise.prompt)
+            span, prompt = (
+                convert.span_from_wire(advise.span),
+                convert.prompt_from_wire(advise.prompt),
+            )
             self._node.check_request(len(span), span.salted)
             advice = convert.advice_from_wire(advise.advice)
             target = engine_target(self._node, self._session.engine_name)
@@ -283,6 +293,8 @@ class SessionProtocol(asyncio.Protocol):
     def _on_heartbeat(self, request_id: int, beat: pb.Heartbeat) -> None:
         adapters = [(lora.name, lora.path, lora.revision) for lora in beat.adapters]
         self._session.report(beat.gauges, beat.counts, adapters)
+        by_tenant = [(stated_tenant(x.tenant, False), x.by_source) for x in beat.prompt_tokens]
+        self._node.stats.savings.add(by_tenant, beat.saved_seconds)
         self.send_settings(self._node.mode, request_id)
 
     def _namespaces(self, shards: Iterable[pb.Shard]) -> list[Namespace]:
@@ -336,10 +348,3 @@ def _fetched(state: Fetch | PrefetchResult, from_lower: int) -> pb.Fetched:
         from_disk=state.from_disk,
         reason=convert.REASON_TO_WIRE[state.reason],
     )
-
-
-def _span(span: pb.Span) -> Span:
-    keys = span.keys[:]
-    if len(set(map(len, keys))) > 1:
-        raise ValueError("the keys of one chain are all as long")
-    return Span(keys, span.parent or None, span.salted)

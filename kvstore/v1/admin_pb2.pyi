@@ -22,11 +22,13 @@ class NameWeightsResponse(_message.Message):
     def __init__(self, engines: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListNamespacesRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("measure_remote",)
+    MEASURE_REMOTE_FIELD_NUMBER: _ClassVar[int]
+    measure_remote: bool
+    def __init__(self, measure_remote: bool = ...) -> None: ...
 
 class NamespaceStatus(_message.Message):
-    __slots__ = ("id", "fields", "host_blocks", "host_bytes", "in_remote", "engines", "disk_blocks", "disk_bytes")
+    __slots__ = ("id", "fields", "host_blocks", "host_bytes", "in_remote", "engines", "disk_blocks", "disk_bytes", "remote_blocks", "remote_bytes", "remote_idle_seconds", "remote_oldest_seconds")
     class FieldsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +44,10 @@ class NamespaceStatus(_message.Message):
     ENGINES_FIELD_NUMBER: _ClassVar[int]
     DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_OLDEST_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     fields: _containers.ScalarMap[str, str]
     host_blocks: int
@@ -50,25 +56,37 @@ class NamespaceStatus(_message.Message):
     engines: _containers.RepeatedScalarFieldContainer[str]
     disk_blocks: int
     disk_bytes: int
-    def __init__(self, id: _Optional[str] = ..., fields: _Optional[_Mapping[str, str]] = ..., host_blocks: _Optional[int] = ..., host_bytes: _Optional[int] = ..., in_remote: bool = ..., engines: _Optional[_Iterable[str]] = ..., disk_blocks: _Optional[int] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
+    remote_blocks: int
+    remote_bytes: int
+    remote_idle_seconds: float
+    remote_oldest_seconds: float
+    def __init__(self, id: _Optional[str] = ..., fields: _Optional[_Mapping[str, str]] = ..., host_blocks: _Optional[int] = ..., host_bytes: _Optional[int] = ..., in_remote: bool = ..., engines: _Optional[_Iterable[str]] = ..., disk_blocks: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., remote_blocks: _Optional[int] = ..., remote_bytes: _Optional[int] = ..., remote_idle_seconds: _Optional[float] = ..., remote_oldest_seconds: _Optional[float] = ...) -> None: ...
 
 class ListNamespacesResponse(_message.Message):
-    __slots__ = ("namespaces",)
+    __slots__ = ("namespaces", "remote_is_estimate", "remote_problem")
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_IS_ESTIMATE_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     namespaces: _containers.RepeatedCompositeFieldContainer[NamespaceStatus]
-    def __init__(self, namespaces: _Optional[_Iterable[_Union[NamespaceStatus, _Mapping]]] = ...) -> None: ...
+    remote_is_estimate: bool
+    remote_problem: str
+    def __init__(self, namespaces: _Optional[_Iterable[_Union[NamespaceStatus, _Mapping]]] = ..., remote_is_estimate: bool = ..., remote_problem: _Optional[str] = ...) -> None: ...
 
 class PinRequest(_message.Message):
-    __slots__ = ("target", "prompt", "lifetime_seconds", "timeout_seconds")
+    __slots__ = ("target", "prompt", "lifetime_seconds", "timeout_seconds", "label", "fleet")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     LIFETIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    FLEET_FIELD_NUMBER: _ClassVar[int]
     target: _types_pb2.Target
     prompt: _types_pb2.Prompt
     lifetime_seconds: float
     timeout_seconds: float
-    def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., lifetime_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    label: str
+    fleet: bool
+    def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., lifetime_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., label: _Optional[str] = ..., fleet: bool = ...) -> None: ...
 
 class PinResponse(_message.Message):
     __slots__ = ("pin", "total_blocks", "reason")
@@ -101,16 +119,52 @@ class ClearRequest(_message.Message):
     def __init__(self, namespace_id: _Optional[str] = ..., all_namespaces: bool = ..., tiers: _Optional[_Iterable[_Union[_types_pb2.Tier, str]]] = ...) -> None: ...
 
 class ClearResponse(_message.Message):
-    __slots__ = ("device_pools", "host_blocks", "remote_values", "disk_blocks")
+    __slots__ = ("device_pools", "host_blocks", "remote_values", "disk_blocks", "device_blocks", "unreached")
     DEVICE_POOLS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     REMOTE_VALUES_FIELD_NUMBER: _ClassVar[int]
     DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    UNREACHED_FIELD_NUMBER: _ClassVar[int]
     device_pools: int
     host_blocks: int
     remote_values: int
     disk_blocks: int
-    def __init__(self, device_pools: _Optional[int] = ..., host_blocks: _Optional[int] = ..., remote_values: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
+    device_blocks: int
+    unreached: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, device_pools: _Optional[int] = ..., host_blocks: _Optional[int] = ..., remote_values: _Optional[int] = ..., disk_blocks: _Optional[int] = ..., device_blocks: _Optional[int] = ..., unreached: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EraseRequest(_message.Message):
+    __slots__ = ("salt", "tenant_id")
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_ID_FIELD_NUMBER: _ClassVar[int]
+    salt: str
+    tenant_id: str
+    def __init__(self, salt: _Optional[str] = ..., tenant_id: _Optional[str] = ...) -> None: ...
+
+class ErasedOnNode(_message.Message):
+    __slots__ = ("node", "device_blocks", "host_blocks", "disk_blocks")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    device_blocks: int
+    host_blocks: int
+    disk_blocks: int
+    def __init__(self, node: _Optional[str] = ..., device_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
+
+class EraseResponse(_message.Message):
+    __slots__ = ("tenant_id", "remote_values", "nodes", "unreached")
+    TENANT_ID_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_VALUES_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    UNREACHED_FIELD_NUMBER: _ClassVar[int]
+    tenant_id: str
+    remote_values: int
+    nodes: _containers.RepeatedCompositeFieldContainer[ErasedOnNode]
+    unreached: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tenant_id: _Optional[str] = ..., remote_values: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[ErasedOnNode, _Mapping]]] = ..., unreached: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SetModeRequest(_message.Message):
     __slots__ = ("mode",)

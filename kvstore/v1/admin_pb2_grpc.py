@@ -55,6 +55,11 @@ class AdminServiceStub(object):
                 request_serializer=kvstore_dot_v1_dot_admin__pb2.ClearRequest.SerializeToString,
                 response_deserializer=kvstore_dot_v1_dot_admin__pb2.ClearResponse.FromString,
                 _registered_method=True)
+        self.Erase = channel.unary_unary(
+                '/kvstore.v1.AdminService/Erase',
+                request_serializer=kvstore_dot_v1_dot_admin__pb2.EraseRequest.SerializeToString,
+                response_deserializer=kvstore_dot_v1_dot_admin__pb2.EraseResponse.FromString,
+                _registered_method=True)
         self.SetMode = channel.unary_unary(
                 '/kvstore.v1.AdminService/SetMode',
                 request_serializer=kvstore_dot_v1_dot_admin__pb2.SetModeRequest.SerializeToString,
@@ -102,7 +107,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Unpin(self, request, context):
-        """Ends a pin early.
+        """Ends a pin early. A fleet's pin ends on every node.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,6 +115,14 @@ class AdminServiceServicer(object):
 
     def Clear(self, request, context):
         """Forgets blocks. Those in use stay readable to whoever holds them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Erase(self, request, context):
+        """Removes a tenant's blocks from Redis, and from every tier of every node that uses it.
+        It goes on if the caller hangs up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -173,6 +186,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.Clear,
                     request_deserializer=kvstore_dot_v1_dot_admin__pb2.ClearRequest.FromString,
                     response_serializer=kvstore_dot_v1_dot_admin__pb2.ClearResponse.SerializeToString,
+            ),
+            'Erase': grpc.unary_unary_rpc_method_handler(
+                    servicer.Erase,
+                    request_deserializer=kvstore_dot_v1_dot_admin__pb2.EraseRequest.FromString,
+                    response_serializer=kvstore_dot_v1_dot_admin__pb2.EraseResponse.SerializeToString,
             ),
             'SetMode': grpc.unary_unary_rpc_method_handler(
                     servicer.SetMode,
@@ -309,6 +327,33 @@ class AdminService(object):
             '/kvstore.v1.AdminService/Clear',
             kvstore_dot_v1_dot_admin__pb2.ClearRequest.SerializeToString,
             kvstore_dot_v1_dot_admin__pb2.ClearResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Erase(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvstore.v1.AdminService/Erase',
+            kvstore_dot_v1_dot_admin__pb2.EraseRequest.SerializeToString,
+            kvstore_dot_v1_dot_admin__pb2.EraseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -25,13 +25,14 @@ _sym_db = _symbol_database.Default()
 from kvstore.v1 import types_pb2 as kvstore_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvstore/v1/blocks.proto\x12\nkvstore.v1\x1a\x16kvstore/v1/types.proto\"w\n\nPutRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\"9\n\x0bPutResponse\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x16\n\x0e\x64ropped_blocks\x18\x02 \x01(\r\"\x86\x01\n\nGetRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"@\n\x0bGetResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x14\n\x0c\x65nd_of_block\x18\x03 \x01(\x08\x32\x82\x01\n\x0c\x42lockService\x12\x38\n\x03Put\x12\x16.kvstore.v1.PutRequest\x1a\x17.kvstore.v1.PutResponse(\x01\x12\x38\n\x03Get\x12\x16.kvstore.v1.GetRequest\x1a\x17.kvstore.v1.GetResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvstore/v1/blocks.proto\x12\nkvstore.v1\x1a\x16kvstore/v1/types.proto\"w\n\nPutRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\"9\n\x0bPutResponse\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x16\n\x0e\x64ropped_blocks\x18\x02 \x01(\r\"\x86\x01\n\nGetRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"@\n\x0bGetResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x14\n\x0c\x65nd_of_block\x18\x03 \x01(\x08\x32\x82\x01\n\x0c\x42lockService\x12\x38\n\x03Put\x12\x16.kvstore.v1.PutRequest\x1a\x17.kvstore.v1.PutResponse(\x01\x12\x38\n\x03Get\x12\x16.kvstore.v1.GetRequest\x1a\x17.kvstore.v1.GetResponse0\x01\x42\x16Z\x14kvstore/v1;kvstorev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvstore.v1.blocks_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'Z\024kvstore/v1;kvstorev1'
   _globals['_PUTREQUEST']._serialized_start=63
   _globals['_PUTREQUEST']._serialized_end=182
   _globals['_PUTRESPONSE']._serialized_start=184

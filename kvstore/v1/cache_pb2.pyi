@@ -148,7 +148,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("version", "boot_id", "uptime_seconds", "mode", "device", "host", "remote", "redis", "prefetches", "writes", "engines", "pins", "engine_socket", "advice", "disk", "disk_health")
+    __slots__ = ("version", "boot_id", "uptime_seconds", "mode", "device", "host", "remote", "redis", "prefetches", "writes", "engines", "pins", "engine_socket", "advice", "disk", "disk_health", "savings", "tenants", "num_tenants", "erasures", "node_name")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +165,11 @@ class StatusResponse(_message.Message):
     ADVICE_FIELD_NUMBER: _ClassVar[int]
     DISK_FIELD_NUMBER: _ClassVar[int]
     DISK_HEALTH_FIELD_NUMBER: _ClassVar[int]
+    SAVINGS_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
+    NUM_TENANTS_FIELD_NUMBER: _ClassVar[int]
+    ERASURES_FIELD_NUMBER: _ClassVar[int]
+    NODE_NAME_FIELD_NUMBER: _ClassVar[int]
     version: str
     boot_id: str
     uptime_seconds: float
@@ -181,4 +186,9 @@ class StatusResponse(_message.Message):
     advice: _status_pb2.AdviceStatus
     disk: _status_pb2.TierStatus
     disk_health: _status_pb2.DiskHealth
-    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., device: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., host: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., remote: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., redis: _Optional[_Union[_status_pb2.RedisStatus, _Mapping]] = ..., prefetches: _Optional[_Union[_status_pb2.PrefetchStatus, _Mapping]] = ..., writes: _Optional[_Union[_status_pb2.WriteStatus, _Mapping]] = ..., engines: _Optional[_Iterable[_Union[_status_pb2.Engine, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[_status_pb2.Pin, _Mapping]]] = ..., engine_socket: _Optional[str] = ..., advice: _Optional[_Union[_status_pb2.AdviceStatus, _Mapping]] = ..., disk: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., disk_health: _Optional[_Union[_status_pb2.DiskHealth, _Mapping]] = ...) -> None: ...
+    savings: _status_pb2.Savings
+    tenants: _containers.RepeatedCompositeFieldContainer[_status_pb2.TenantStatus]
+    num_tenants: int
+    erasures: _status_pb2.ErasureStatus
+    node_name: str
+    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., device: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., host: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., remote: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., redis: _Optional[_Union[_status_pb2.RedisStatus, _Mapping]] = ..., prefetches: _Optional[_Union[_status_pb2.PrefetchStatus, _Mapping]] = ..., writes: _Optional[_Union[_status_pb2.WriteStatus, _Mapping]] = ..., engines: _Optional[_Iterable[_Union[_status_pb2.Engine, _Mapping]]] = ..., pins: _Optional[_Iterable[_Union[_status_pb2.Pin, _Mapping]]] = ..., engine_socket: _Optional[str] = ..., advice: _Optional[_Union[_status_pb2.AdviceStatus, _Mapping]] = ..., disk: _Optional[_Union[_status_pb2.TierStatus, _Mapping]] = ..., disk_health: _Optional[_Union[_status_pb2.DiskHealth, _Mapping]] = ..., savings: _Optional[_Union[_status_pb2.Savings, _Mapping]] = ..., tenants: _Optional[_Iterable[_Union[_status_pb2.TenantStatus, _Mapping]]] = ..., num_tenants: _Optional[int] = ..., erasures: _Optional[_Union[_status_pb2.ErasureStatus, _Mapping]] = ..., node_name: _Optional[str] = ...) -> None: ...

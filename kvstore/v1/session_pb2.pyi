@@ -150,14 +150,16 @@ class Settings(_message.Message):
     def __init__(self, mode: _Optional[_Union[_types_pb2.Mode, str]] = ..., require_salt: bool = ..., max_request_keys: _Optional[int] = ..., has_disk: bool = ...) -> None: ...
 
 class Span(_message.Message):
-    __slots__ = ("keys", "parent", "salted")
+    __slots__ = ("keys", "parent", "salted", "tenant")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     SALTED_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     parent: bytes
     salted: bool
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., parent: _Optional[bytes] = ..., salted: bool = ...) -> None: ...
+    tenant: bytes
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., parent: _Optional[bytes] = ..., salted: bool = ..., tenant: _Optional[bytes] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("rank", "namespace_id")
@@ -286,7 +288,7 @@ class Agreed(_message.Message):
     def __init__(self, num_blocks: _Optional[int] = ..., reason: _Optional[_Union[_types_pb2.Reason, str]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("order_id", "keys", "salted", "timeout_seconds", "priority", "pin_seconds", "prompt", "advised", "to_other_machines")
+    __slots__ = ("order_id", "keys", "salted", "timeout_seconds", "priority", "pin_seconds", "prompt", "advised", "to_other_machines", "tenant")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SALTED_FIELD_NUMBER: _ClassVar[int]
@@ -296,6 +298,7 @@ class Order(_message.Message):
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     ADVISED_FIELD_NUMBER: _ClassVar[int]
     TO_OTHER_MACHINES_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     order_id: str
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     salted: bool
@@ -305,7 +308,8 @@ class Order(_message.Message):
     prompt: _types_pb2.Prompt
     advised: bool
     to_other_machines: bool
-    def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advised: bool = ..., to_other_machines: bool = ...) -> None: ...
+    tenant: bytes
+    def __init__(self, order_id: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., salted: bool = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., pin_seconds: _Optional[float] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advised: bool = ..., to_other_machines: bool = ..., tenant: _Optional[bytes] = ...) -> None: ...
 
 class OrderProgress(_message.Message):
     __slots__ = ("order_id", "num_blocks", "from_device", "from_remote", "reason", "declined", "from_disk")
@@ -348,24 +352,44 @@ class DeviceCounted(_message.Message):
     def __init__(self, num_blocks: _Optional[int] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("number", "find", "weights_name")
+    __slots__ = ("number", "find", "weights_name", "forget")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     FIND_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_NAME_FIELD_NUMBER: _ClassVar[int]
+    FORGET_FIELD_NUMBER: _ClassVar[int]
     number: int
     find: Find
     weights_name: str
-    def __init__(self, number: _Optional[int] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., weights_name: _Optional[str] = ...) -> None: ...
+    forget: Forget
+    def __init__(self, number: _Optional[int] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., weights_name: _Optional[str] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ...) -> None: ...
+
+class Forget(_message.Message):
+    __slots__ = ("everything", "erasures")
+    EVERYTHING_FIELD_NUMBER: _ClassVar[int]
+    ERASURES_FIELD_NUMBER: _ClassVar[int]
+    everything: bool
+    erasures: _containers.RepeatedCompositeFieldContainer[Erasure]
+    def __init__(self, everything: bool = ..., erasures: _Optional[_Iterable[_Union[Erasure, _Mapping]]] = ...) -> None: ...
+
+class Erasure(_message.Message):
+    __slots__ = ("tenant", "id")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    tenant: bytes
+    id: str
+    def __init__(self, tenant: _Optional[bytes] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("number", "found", "refusal")
+    __slots__ = ("number", "found", "refusal", "forgotten_blocks")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     FOUND_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     number: int
     found: Found
     refusal: str
-    def __init__(self, number: _Optional[int] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., refusal: _Optional[str] = ...) -> None: ...
+    forgotten_blocks: int
+    def __init__(self, number: _Optional[int] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., refusal: _Optional[str] = ..., forgotten_blocks: _Optional[int] = ...) -> None: ...
 
 class Advise(_message.Message):
     __slots__ = ("span", "prompt", "advice", "names", "released")
@@ -416,7 +440,7 @@ class Evicted(_message.Message):
     def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., on_disk: bool = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("gauges", "counts", "adapters")
+    __slots__ = ("gauges", "counts", "adapters", "prompt_tokens", "saved_seconds")
     class GaugesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -431,10 +455,36 @@ class Heartbeat(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class SavedSecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     GAUGES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     gauges: _containers.ScalarMap[str, int]
     counts: _containers.ScalarMap[str, int]
     adapters: _containers.RepeatedCompositeFieldContainer[_types_pb2.Lora]
-    def __init__(self, gauges: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[_Union[_types_pb2.Lora, _Mapping]]] = ...) -> None: ...
+    prompt_tokens: _containers.RepeatedCompositeFieldContainer[PromptTokens]
+    saved_seconds: _containers.ScalarMap[str, float]
+    def __init__(self, gauges: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[_Union[_types_pb2.Lora, _Mapping]]] = ..., prompt_tokens: _Optional[_Iterable[_Union[PromptTokens, _Mapping]]] = ..., saved_seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class PromptTokens(_message.Message):
+    __slots__ = ("tenant", "by_source")
+    class BySourceEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    BY_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    tenant: bytes
+    by_source: _containers.ScalarMap[str, int]
+    def __init__(self, tenant: _Optional[bytes] = ..., by_source: _Optional[_Mapping[str, int]] = ...) -> None: ...

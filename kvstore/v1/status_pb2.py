@@ -24,19 +24,26 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvstore/v1/status.proto\x12\nkvstore.v1\"\xf8\x01\n\x06\x45ngine\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tnum_ranks\x18\x03 \x01(\r\x12\x16\n\x0e\x61ttached_ranks\x18\x04 \x01(\r\x12\x17\n\x0fhas_device_pool\x18\x05 \x01(\x08\x12\x12\n\nblock_size\x18\x06 \x01(\r\x12\x11\n\thash_algo\x18\x07 \x01(\t\x12\x11\n\thash_seed\x18\x08 \x01(\t\x12\x15\n\rnamespace_ids\x18\t \x03(\t\x12\x13\n\x0bmodel_names\x18\n \x03(\t\x12\x11\n\ttokenizer\x18\x0b \x01(\t\x12\x14\n\x0cremote_ranks\x18\x0c \x01(\r\"\xcd\x01\n\nTierStatus\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x04\x12\x16\n\x0equeried_blocks\x18\x05 \x01(\x04\x12\x12\n\nhit_blocks\x18\x06 \x01(\x04\x12\x12\n\nread_bytes\x18\x07 \x01(\x04\x12\x15\n\rwritten_bytes\x18\x08 \x01(\x04\x12\x16\n\x0e\x65victed_blocks\x18\t \x01(\x04\"\x83\x01\n\x0bRedisStatus\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0f\n\x07healthy\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x1a\n\x12round_trip_seconds\x18\x04 \x01(\x01\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\x12\x19\n\x11\x63hecksum_failures\x18\x06 \x01(\x04\"\xd1\x02\n\nDiskHealth\x12!\n\x06\x64rives\x18\x01 \x03(\x0b\x32\x11.kvstore.v1.Drive\x12\x0f\n\x07healthy\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x0e\n\x06\x65rrors\x18\x04 \x01(\x04\x12\x19\n\x11\x63hecksum_failures\x18\x05 \x01(\x04\x12\x1a\n\x12write_budget_bytes\x18\x06 \x01(\x04\x12\x1f\n\x17write_budget_left_bytes\x18\x07 \x01(\x04\x12\x41\n\x0e\x64ropped_blocks\x18\x08 \x03(\x0b\x32).kvstore.v1.DiskHealth.DroppedBlocksEntry\x12\x1d\n\x15write_budget_is_tight\x18\t \x01(\x08\x1a\x34\n\x12\x44roppedBlocksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"t\n\x05\x44rive\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x04 \x01(\x04\x12\x12\n\nused_bytes\x18\x05 \x01(\x04\x12\x11\n\tdirect_io\x18\x06 \x01(\x08\"\x9e\x01\n\x0ePrefetchStatus\x12\x0f\n\x07running\x18\x01 \x01(\x04\x12:\n\x08outcomes\x18\x02 \x03(\x0b\x32(.kvstore.v1.PrefetchStatus.OutcomesEntry\x12\x0e\n\x06wasted\x18\x03 \x01(\x04\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"U\n\x0c\x41\x64viceStatus\x12\x0e\n\x06\x61\x63tive\x18\x01 \x01(\x04\x12\x12\n\nhost_bytes\x18\x02 \x01(\x04\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x04\x12\x0f\n\x07ignored\x18\x04 \x01(\x04\"\xb7\x01\n\x0bWriteStatus\x12\x14\n\x0cqueued_bytes\x18\x01 \x01(\x04\x12\x18\n\x10max_queued_bytes\x18\x02 \x01(\x04\x12\x42\n\x0e\x64ropped_blocks\x18\x03 \x03(\x0b\x32*.kvstore.v1.WriteStatus.DroppedBlocksEntry\x1a\x34\n\x12\x44roppedBlocksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"O\n\x03Pin\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nnum_blocks\x18\x02 \x01(\r\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cseconds_left\x18\x04 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvstore/v1/status.proto\x12\nkvstore.v1\"\xf8\x01\n\x06\x45ngine\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x11\n\tnum_ranks\x18\x03 \x01(\r\x12\x16\n\x0e\x61ttached_ranks\x18\x04 \x01(\r\x12\x17\n\x0fhas_device_pool\x18\x05 \x01(\x08\x12\x12\n\nblock_size\x18\x06 \x01(\r\x12\x11\n\thash_algo\x18\x07 \x01(\t\x12\x11\n\thash_seed\x18\x08 \x01(\t\x12\x15\n\rnamespace_ids\x18\t \x03(\t\x12\x13\n\x0bmodel_names\x18\n \x03(\t\x12\x11\n\ttokenizer\x18\x0b \x01(\t\x12\x14\n\x0cremote_ranks\x18\x0c \x01(\r\"\xcd\x01\n\nTierStatus\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x14\n\x0cpinned_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x04\x12\x16\n\x0equeried_blocks\x18\x05 \x01(\x04\x12\x12\n\nhit_blocks\x18\x06 \x01(\x04\x12\x12\n\nread_bytes\x18\x07 \x01(\x04\x12\x15\n\rwritten_bytes\x18\x08 \x01(\x04\x12\x16\n\x0e\x65victed_blocks\x18\t \x01(\x04\"\x83\x01\n\x0bRedisStatus\x12\x0b\n\x03url\x18\x01 \x01(\t\x12\x0f\n\x07healthy\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x1a\n\x12round_trip_seconds\x18\x04 \x01(\x01\x12\x0e\n\x06\x65rrors\x18\x05 \x01(\x04\x12\x19\n\x11\x63hecksum_failures\x18\x06 \x01(\x04\"\xd1\x02\n\nDiskHealth\x12!\n\x06\x64rives\x18\x01 \x03(\x0b\x32\x11.kvstore.v1.Drive\x12\x0f\n\x07healthy\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x0e\n\x06\x65rrors\x18\x04 \x01(\x04\x12\x19\n\x11\x63hecksum_failures\x18\x05 \x01(\x04\x12\x1a\n\x12write_budget_bytes\x18\x06 \x01(\x04\x12\x1f\n\x17write_budget_left_bytes\x18\x07 \x01(\x04\x12\x41\n\x0e\x64ropped_blocks\x18\x08 \x03(\x0b\x32).kvstore.v1.DiskHealth.DroppedBlocksEntry\x12\x1d\n\x15write_budget_is_tight\x18\t \x01(\x08\x1a\x34\n\x12\x44roppedBlocksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"t\n\x05\x44rive\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x04 \x01(\x04\x12\x12\n\nused_bytes\x18\x05 \x01(\x04\x12\x11\n\tdirect_io\x18\x06 \x01(\x08\"\xac\x01\n\x0ePrefetchStatus\x12\x0f\n\x07running\x18\x01 \x01(\x04\x12:\n\x08outcomes\x18\x02 \x03(\x0b\x32(.kvstore.v1.PrefetchStatus.OutcomesEntry\x12\x0e\n\x06wasted\x18\x03 \x01(\x04\x12\x0c\n\x04used\x18\x04 \x01(\x04\x1a/\n\rOutcomesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"U\n\x0c\x41\x64viceStatus\x12\x0e\n\x06\x61\x63tive\x18\x01 \x01(\x04\x12\x12\n\nhost_bytes\x18\x02 \x01(\x04\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x04\x12\x0f\n\x07ignored\x18\x04 \x01(\x04\"\xb7\x01\n\x0bWriteStatus\x12\x14\n\x0cqueued_bytes\x18\x01 \x01(\x04\x12\x18\n\x10max_queued_bytes\x18\x02 \x01(\x04\x12\x42\n\x0e\x64ropped_blocks\x18\x03 \x03(\x0b\x32*.kvstore.v1.WriteStatus.DroppedBlocksEntry\x1a\x34\n\x12\x44roppedBlocksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x83\x01\n\x03Pin\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nnum_blocks\x18\x02 \x01(\r\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cseconds_left\x18\x04 \x01(\x01\x12\r\n\x05label\x18\x05 \x01(\t\x12\r\n\x05\x66leet\x18\x06 \x01(\x08\x12\x14\n\x0ctotal_blocks\x18\x07 \x01(\r\"\xef\x01\n\x07Savings\x12<\n\rprompt_tokens\x18\x01 \x03(\x0b\x32%.kvstore.v1.Savings.PromptTokensEntry\x12<\n\rsaved_seconds\x18\x02 \x03(\x0b\x32%.kvstore.v1.Savings.SavedSecondsEntry\x1a\x33\n\x11PromptTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x33\n\x11SavedSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xc9\x01\n\x0cTenantStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nhost_bytes\x18\x02 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x03 \x01(\x04\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x41\n\rprompt_tokens\x18\x05 \x03(\x0b\x32*.kvstore.v1.TenantStatus.PromptTokensEntry\x1a\x33\n\x11PromptTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\";\n\rErasureStatus\x12\x12\n\nunfinished\x18\x01 \x03(\t\x12\x16\n\x0e\x62\x65hind_seconds\x18\x02 \x01(\x01\x42\x16Z\x14kvstore/v1;kvstorev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvstore.v1.status_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'Z\024kvstore/v1;kvstorev1'
   _globals['_DISKHEALTH_DROPPEDBLOCKSENTRY']._loaded_options = None
   _globals['_DISKHEALTH_DROPPEDBLOCKSENTRY']._serialized_options = b'8\001'
   _globals['_PREFETCHSTATUS_OUTCOMESENTRY']._loaded_options = None
   _globals['_PREFETCHSTATUS_OUTCOMESENTRY']._serialized_options = b'8\001'
   _globals['_WRITESTATUS_DROPPEDBLOCKSENTRY']._loaded_options = None
   _globals['_WRITESTATUS_DROPPEDBLOCKSENTRY']._serialized_options = b'8\001'
+  _globals['_SAVINGS_PROMPTTOKENSENTRY']._loaded_options = None
+  _globals['_SAVINGS_PROMPTTOKENSENTRY']._serialized_options = b'8\001'
+  _globals['_SAVINGS_SAVEDSECONDSENTRY']._loaded_options = None
+  _globals['_SAVINGS_SAVEDSECONDSENTRY']._serialized_options = b'8\001'
+  _globals['_TENANTSTATUS_PROMPTTOKENSENTRY']._loaded_options = None
+  _globals['_TENANTSTATUS_PROMPTTOKENSENTRY']._serialized_options = b'8\001'
   _globals['_ENGINE']._serialized_start=40
   _globals['_ENGINE']._serialized_end=288
   _globals['_TIERSTATUS']._serialized_start=291
@@ -50,15 +57,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRIVE']._serialized_start=972
   _globals['_DRIVE']._serialized_end=1088
   _globals['_PREFETCHSTATUS']._serialized_start=1091
-  _globals['_PREFETCHSTATUS']._serialized_end=1249
-  _globals['_PREFETCHSTATUS_OUTCOMESENTRY']._serialized_start=1202
-  _globals['_PREFETCHSTATUS_OUTCOMESENTRY']._serialized_end=1249
-  _globals['_ADVICESTATUS']._serialized_start=1251
-  _globals['_ADVICESTATUS']._serialized_end=1336
-  _globals['_WRITESTATUS']._serialized_start=1339
-  _globals['_WRITESTATUS']._serialized_end=1522
+  _globals['_PREFETCHSTATUS']._serialized_end=1263
+  _globals['_PREFETCHSTATUS_OUTCOMESENTRY']._serialized_start=1216
+  _globals['_PREFETCHSTATUS_OUTCOMESENTRY']._serialized_end=1263
+  _globals['_ADVICESTATUS']._serialized_start=1265
+  _globals['_ADVICESTATUS']._serialized_end=1350
+  _globals['_WRITESTATUS']._serialized_start=1353
+  _globals['_WRITESTATUS']._serialized_end=1536
   _globals['_WRITESTATUS_DROPPEDBLOCKSENTRY']._serialized_start=918
   _globals['_WRITESTATUS_DROPPEDBLOCKSENTRY']._serialized_end=970
-  _globals['_PIN']._serialized_start=1524
-  _globals['_PIN']._serialized_end=1603
+  _globals['_PIN']._serialized_start=1539
+  _globals['_PIN']._serialized_end=1670
+  _globals['_SAVINGS']._serialized_start=1673
+  _globals['_SAVINGS']._serialized_end=1912
+  _globals['_SAVINGS_PROMPTTOKENSENTRY']._serialized_start=1808
+  _globals['_SAVINGS_PROMPTTOKENSENTRY']._serialized_end=1859
+  _globals['_SAVINGS_SAVEDSECONDSENTRY']._serialized_start=1861
+  _globals['_SAVINGS_SAVEDSECONDSENTRY']._serialized_end=1912
+  _globals['_TENANTSTATUS']._serialized_start=1915
+  _globals['_TENANTSTATUS']._serialized_end=2116
+  _globals['_TENANTSTATUS_PROMPTTOKENSENTRY']._serialized_start=1808
+  _globals['_TENANTSTATUS_PROMPTTOKENSENTRY']._serialized_end=1859
+  _globals['_ERASURESTATUS']._serialized_start=2118
+  _globals['_ERASURESTATUS']._serialized_end=2177
 # @@protoc_insertion_point(module_scope)

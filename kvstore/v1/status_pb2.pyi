@@ -117,7 +117,7 @@ class Drive(_message.Message):
     def __init__(self, path: _Optional[str] = ..., state: _Optional[str] = ..., problem: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., direct_io: bool = ...) -> None: ...
 
 class PrefetchStatus(_message.Message):
-    __slots__ = ("running", "outcomes", "wasted")
+    __slots__ = ("running", "outcomes", "wasted", "used")
     class OutcomesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -128,10 +128,12 @@ class PrefetchStatus(_message.Message):
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     OUTCOMES_FIELD_NUMBER: _ClassVar[int]
     WASTED_FIELD_NUMBER: _ClassVar[int]
+    USED_FIELD_NUMBER: _ClassVar[int]
     running: int
     outcomes: _containers.ScalarMap[str, int]
     wasted: int
-    def __init__(self, running: _Optional[int] = ..., outcomes: _Optional[_Mapping[str, int]] = ..., wasted: _Optional[int] = ...) -> None: ...
+    used: int
+    def __init__(self, running: _Optional[int] = ..., outcomes: _Optional[_Mapping[str, int]] = ..., wasted: _Optional[int] = ..., used: _Optional[int] = ...) -> None: ...
 
 class AdviceStatus(_message.Message):
     __slots__ = ("active", "host_bytes", "accepted", "ignored")
@@ -163,13 +165,70 @@ class WriteStatus(_message.Message):
     def __init__(self, queued_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., dropped_blocks: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Pin(_message.Message):
-    __slots__ = ("id", "num_blocks", "size_bytes", "seconds_left")
+    __slots__ = ("id", "num_blocks", "size_bytes", "seconds_left", "label", "fleet", "total_blocks")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    FLEET_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     num_blocks: int
     size_bytes: int
     seconds_left: float
-    def __init__(self, id: _Optional[str] = ..., num_blocks: _Optional[int] = ..., size_bytes: _Optional[int] = ..., seconds_left: _Optional[float] = ...) -> None: ...
+    label: str
+    fleet: bool
+    total_blocks: int
+    def __init__(self, id: _Optional[str] = ..., num_blocks: _Optional[int] = ..., size_bytes: _Optional[int] = ..., seconds_left: _Optional[float] = ..., label: _Optional[str] = ..., fleet: bool = ..., total_blocks: _Optional[int] = ...) -> None: ...
+
+class Savings(_message.Message):
+    __slots__ = ("prompt_tokens", "saved_seconds")
+    class PromptTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class SavedSecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAVED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: _containers.ScalarMap[str, int]
+    saved_seconds: _containers.ScalarMap[str, float]
+    def __init__(self, prompt_tokens: _Optional[_Mapping[str, int]] = ..., saved_seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class TenantStatus(_message.Message):
+    __slots__ = ("id", "host_bytes", "disk_bytes", "share", "prompt_tokens")
+    class PromptTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    host_bytes: int
+    disk_bytes: int
+    share: float
+    prompt_tokens: _containers.ScalarMap[str, int]
+    def __init__(self, id: _Optional[str] = ..., host_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., share: _Optional[float] = ..., prompt_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ErasureStatus(_message.Message):
+    __slots__ = ("unfinished", "behind_seconds")
+    UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    unfinished: _containers.RepeatedScalarFieldContainer[str]
+    behind_seconds: float
+    def __init__(self, unfinished: _Optional[_Iterable[str]] = ..., behind_seconds: _Optional[float] = ...) -> None: ...

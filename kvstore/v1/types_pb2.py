@@ -24,21 +24,22 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvstore/v1/types.proto\x12\nkvstore.v1\"m\n\tNamespace\x12\x31\n\x06\x66ields\x18\x01 \x03(\x0b\x32!.kvstore.v1.Namespace.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"w\n\x06Target\x12\x10\n\x06\x65ngine\x18\x01 \x01(\tH\x00\x12\x0f\n\x05model\x18\x02 \x01(\tH\x00\x12\x16\n\x0cnamespace_id\x18\x03 \x01(\tH\x00\x12*\n\tnamespace\x18\x04 \x01(\x0b\x32\x15.kvstore.v1.NamespaceH\x00\x42\x06\n\x04name\"4\n\x04Lora\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\"3\n\x05Media\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\"8\n\x06Recipe\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x0c\n\x04\x61lgo\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\t\"\xad\x01\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x0e\n\x06salted\x18\x04 \x01(\x08\x12\x1e\n\x04lora\x18\x05 \x01(\x0b\x32\x10.kvstore.v1.Lora\x12 \n\x05media\x18\x06 \x03(\x0b\x32\x11.kvstore.v1.Media\x12\"\n\x06recipe\x18\x07 \x01(\x0b\x32\x12.kvstore.v1.Recipe\"[\n\x06\x41\x64vice\x12\x1b\n\x11return_in_seconds\x18\x01 \x01(\x01H\x00\x12\x18\n\x0eretain_seconds\x18\x02 \x01(\x01H\x00\x12\x0f\n\x05never\x18\x03 \x01(\x08H\x00\x42\t\n\x07outlook*\\\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\x0f\n\x0bTIER_DEVICE\x10\x01\x12\r\n\tTIER_HOST\x10\x02\x12\x0f\n\x0bTIER_REMOTE\x10\x03\x12\r\n\tTIER_DISK\x10\x04*\x85\x01\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fREASON_COMPLETE\x10\x01\x12\x0f\n\x0bREASON_MISS\x10\x02\x12\x12\n\x0eREASON_TIMEOUT\x10\x03\x12\x14\n\x10REASON_CANCELLED\x10\x04\x12\x13\n\x0fREASON_CAPACITY\x10\x05*K\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\x0b\n\x07MODE_ON\x10\x01\x12\x12\n\x0eMODE_READ_ONLY\x10\x02\x12\x0c\n\x08MODE_OFF\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvstore/v1/types.proto\x12\nkvstore.v1\"m\n\tNamespace\x12\x31\n\x06\x66ields\x18\x01 \x03(\x0b\x32!.kvstore.v1.Namespace.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"w\n\x06Target\x12\x10\n\x06\x65ngine\x18\x01 \x01(\tH\x00\x12\x0f\n\x05model\x18\x02 \x01(\tH\x00\x12\x16\n\x0cnamespace_id\x18\x03 \x01(\tH\x00\x12*\n\tnamespace\x18\x04 \x01(\x0b\x32\x15.kvstore.v1.NamespaceH\x00\x42\x06\n\x04name\"4\n\x04Lora\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\"3\n\x05Media\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\"8\n\x06Recipe\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x0c\n\x04\x61lgo\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\t\"\xbd\x01\n\x06Prompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x0e\n\x06salted\x18\x04 \x01(\x08\x12\x1e\n\x04lora\x18\x05 \x01(\x0b\x32\x10.kvstore.v1.Lora\x12 \n\x05media\x18\x06 \x03(\x0b\x32\x11.kvstore.v1.Media\x12\"\n\x06recipe\x18\x07 \x01(\x0b\x32\x12.kvstore.v1.Recipe\x12\x0e\n\x06tenant\x18\x08 \x01(\x0c\"[\n\x06\x41\x64vice\x12\x1b\n\x11return_in_seconds\x18\x01 \x01(\x01H\x00\x12\x18\n\x0eretain_seconds\x18\x02 \x01(\x01H\x00\x12\x0f\n\x05never\x18\x03 \x01(\x08H\x00\x42\t\n\x07outlook*\\\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\x0f\n\x0bTIER_DEVICE\x10\x01\x12\r\n\tTIER_HOST\x10\x02\x12\x0f\n\x0bTIER_REMOTE\x10\x03\x12\r\n\tTIER_DISK\x10\x04*\x85\x01\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fREASON_COMPLETE\x10\x01\x12\x0f\n\x0bREASON_MISS\x10\x02\x12\x12\n\x0eREASON_TIMEOUT\x10\x03\x12\x14\n\x10REASON_CANCELLED\x10\x04\x12\x13\n\x0fREASON_CAPACITY\x10\x05*K\n\x04Mode\x12\x14\n\x10MODE_UNSPECIFIED\x10\x00\x12\x0b\n\x07MODE_ON\x10\x01\x12\x12\n\x0eMODE_READ_ONLY\x10\x02\x12\x0c\n\x08MODE_OFF\x10\x03\x42\x16Z\x14kvstore/v1;kvstorev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvstore.v1.types_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'Z\024kvstore/v1;kvstorev1'
   _globals['_NAMESPACE_FIELDSENTRY']._loaded_options = None
   _globals['_NAMESPACE_FIELDSENTRY']._serialized_options = b'8\001'
-  _globals['_TIER']._serialized_start=704
-  _globals['_TIER']._serialized_end=796
-  _globals['_REASON']._serialized_start=799
-  _globals['_REASON']._serialized_end=932
-  _globals['_MODE']._serialized_start=934
-  _globals['_MODE']._serialized_end=1009
+  _globals['_TIER']._serialized_start=720
+  _globals['_TIER']._serialized_end=812
+  _globals['_REASON']._serialized_start=815
+  _globals['_REASON']._serialized_end=948
+  _globals['_MODE']._serialized_start=950
+  _globals['_MODE']._serialized_end=1025
   _globals['_NAMESPACE']._serialized_start=38
   _globals['_NAMESPACE']._serialized_end=147
   _globals['_NAMESPACE_FIELDSENTRY']._serialized_start=102
@@ -52,7 +53,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECIPE']._serialized_start=377
   _globals['_RECIPE']._serialized_end=433
   _globals['_PROMPT']._serialized_start=436
-  _globals['_PROMPT']._serialized_end=609
-  _globals['_ADVICE']._serialized_start=611
-  _globals['_ADVICE']._serialized_end=702
+  _globals['_PROMPT']._serialized_end=625
+  _globals['_ADVICE']._serialized_start=627
+  _globals['_ADVICE']._serialized_end=718
 # @@protoc_insertion_point(module_scope)

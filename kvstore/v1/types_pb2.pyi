@@ -101,7 +101,7 @@ class Recipe(_message.Message):
     def __init__(self, block_size: _Optional[int] = ..., algo: _Optional[str] = ..., seed: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("token_ids", "keys", "salt", "salted", "lora", "media", "recipe")
+    __slots__ = ("token_ids", "keys", "salt", "salted", "lora", "media", "recipe", "tenant")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,7 @@ class Prompt(_message.Message):
     LORA_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     salt: str
@@ -116,7 +117,8 @@ class Prompt(_message.Message):
     lora: Lora
     media: _containers.RepeatedCompositeFieldContainer[Media]
     recipe: Recipe
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[bytes]] = ..., salt: _Optional[str] = ..., salted: bool = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ...) -> None: ...
+    tenant: bytes
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[bytes]] = ..., salt: _Optional[str] = ..., salted: bool = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., tenant: _Optional[bytes] = ...) -> None: ...
 
 class Advice(_message.Message):
     __slots__ = ("return_in_seconds", "retain_seconds", "never")

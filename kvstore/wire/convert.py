@@ -12,6 +12,7 @@ from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Hits
+from kvstore.core.tenants import stated_tenant
 from kvstore.v1 import cache_pb2, session_pb2, types_pb2
 
 REASON_TO_WIRE: dict[Reason | None, Any] = {None: types_pb2.REASON_UNSPECIFIED} | {
@@ -79,6 +80,7 @@ def prompt_to_wire(prompt: Prompt) -> types_pb2.Prompt:
         keys=read_keys(prompt.keys)[0].keys,
         salt=prompt.salt,
         salted=prompt.salted,
+        tenant=prompt.tenant,
         lora=prompt.lora and dict(zip(("name", "path", "revision"), prompt.lora, strict=True)),
         media=[{"id": name, "offset": at, "length": length} for name, at, length in prompt.media],
     )
@@ -97,6 +99,7 @@ def prompt_from_wire(prompt: types_pb2.Prompt) -> Prompt:
         ),
         salt=prompt.salt,
         salted=prompt.salted,
+        tenant=prompt.tenant,
         lora=(lora.name, lora.path, lora.revision) if prompt.HasField("lora") else None,
         media=[(item.id, item.offset, item.length) for item in prompt.media],
     )
@@ -152,7 +155,16 @@ _ENUM_READERS: dict[str, Any] = {
 
 
 def span_to_wire(span: Span) -> session_pb2.Span:
-    return session_pb2.Span(keys=span.keys, parent=span.parent, salted=span.salted)
+    return session_pb2.Span(
+        keys=span.keys, parent=span.parent, salted=span.salted, tenant=span.tenant
+    )
+
+
+def span_from_wire(span: session_pb2.Span) -> Span:
+    keys = span.keys[:]
+    if len(set(map(len, keys))) > 1:
+        raise ValueError("the keys of one chain are all as long")
+    return Span(keys, span.parent or None, stated_tenant(span.tenant, span.salted))
 
 
 def hits_from_wire(found: session_pb2.Found) -> Hits:

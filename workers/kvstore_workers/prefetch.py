@@ -56,6 +56,8 @@ class _Read:
     parent: bytes | None
     slot: Block
     wanted_by: list[tuple[Chain, int]]
+    # Whom its reader took it for, until the tier has told.
+    tenant: bytes
 
 
 @dataclass(eq=False)
@@ -204,8 +206,14 @@ class Prefetcher:
                 chain.ahead[position] = block, "host"
             elif read := self._reads.get((namespace.id, key)):
                 read.wanted_by.append((chain, position))
-            elif may_fit and (slot := self._host.reserve(namespace)):
-                read = _Read(key, chain.span.parent_of(position), slot, [(chain, position)])
+            elif may_fit and (slot := self._host.reserve(namespace, False, chain.span.tenant)):
+                read = _Read(
+                    key,
+                    chain.span.parent_of(position),
+                    slot,
+                    [(chain, position)],
+                    chain.span.tenant,
+                )
                 self._reads[namespace.id, key] = read
                 reads.append(read)
             else:
@@ -259,7 +267,7 @@ class Prefetcher:
             self._close(batch, read)
             block = None
             if source and not batch.stale:
-                block = self._host.publish(read.slot, namespace, read.key, read.parent)
+                block = self._host.publish(read.slot, namespace, read.key, read.parent, read.tenant)
                 landed.append(block)
                 sources[source] += 1
             else:

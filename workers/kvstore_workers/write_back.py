@@ -203,6 +203,7 @@ class WriteBack:
             [self._host.view(block, namespace) for block in blocks],
             [block.parent for block in blocks],
             lambda position: self._host.is_promising(blocks[position]),
+            [block.tenant for block in blocks],
         )
         failed = self._settle(batch, await self._lower.write(namespace, outgoing))
         self._retrying &= not is_retry

@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.utils import get_hash_str, get_storage_hash_str, stora
 from kvstore.core.fingerprint import weights_revision
 from kvstore.core.keys import Span
 from kvstore.core.sglang_keys import adapter_id
+from kvstore.core.tenants import tenant_of
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ class Chain:
         self.key = RadixKey.from_req(request, token_ids, limit=limit).page_aligned(page)
         self._page, self._lora_id = page, request.lora_id
         self.adapter = adapters.get(request.lora_id)
-        self.is_salted = bool(self.key.request_cache_salt)
+        self.tenant = tenant_of(self.key.request_cache_salt)
         self.is_cacheable = not request.lora_id or bool(self.adapter and self.adapter.revision)
 
     def __len__(self) -> int:
@@ -103,7 +104,7 @@ class Chain:
     def span(self, start: int, stop: int) -> Span:
         hashes = self._stored_hashes
         parent = bytes.fromhex(hashes[start - 1]) if start else None
-        span = Span(list(map(bytes.fromhex, hashes[start:stop])), parent, self.is_salted)
+        span = Span(list(map(bytes.fromhex, hashes[start:stop])), parent, self.tenant)
         revision = self.adapter and self.adapter.revision
         return span.for_adapter(revision) if revision else span
 

@@ -40,7 +40,7 @@ class Requests:
 
     def may_cache(self, chain: Chain) -> bool:
         link = self._store.core.attachment.last_link
-        if link and link.require_salt and not chain.is_salted:
+        if link and link.require_salt and not chain.tenant:
             if not self._has_warned:
                 self._has_warned = True
                 log.warning(

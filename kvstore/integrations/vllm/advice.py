@@ -7,6 +7,7 @@ from typing import Any
 
 from kvstore.core.advice import MAX_SECONDS, Advice, read_advice
 from kvstore.core.prompt import Prompt
+from kvstore.core.tenants import tenant_of
 
 _HINTS_PROTOCOL, _ACTION_VERSION = "0.1", "1"
 _DEFAULT_RETAIN_SECONDS = 300.0
@@ -59,6 +60,7 @@ def prompt_of(request: Any, num_keys: int, revision: str | None, with_tokens: bo
         keys=request.block_hashes[:num_keys],
         salt=request.cache_salt or "",
         salted=bool(request.cache_salt),
+        tenant=tenant_of(request.cache_salt),
         lora=(lora.lora_name, lora.lora_path, revision) if revision else None,
         media=[
             (each.identifier, each.mm_position.offset, each.mm_position.length) for each in media

@@ -18,6 +18,7 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import ceil_div
 from kvstore.core.session import Identity
+from kvstore.core.tenants import tenant_of
 from kvstore.engine.admission import Admission, Waiting
 from kvstore.engine.device_hints import DeviceHints
 from kvstore.engine.machines import Machines
@@ -468,7 +469,7 @@ class SchedulerHalf:
             return None
         hashes = request.block_hashes
         span = Span(
-            hashes[start:stop], hashes[start - 1] if start else None, bool(request.cache_salt)
+            hashes[start:stop], hashes[start - 1] if start else None, tenant_of(request.cache_salt)
         )
         if tracked.revision is None:
             return span

@@ -11,7 +11,9 @@ from kvstore.core.index import Block, Index, Table
 from kvstore.core.namespace import Namespace
 from kvstore.core.policy.advised import Advised
 from kvstore.core.policy.choice import POLICIES
+from kvstore.core.quotas import Quotas
 from kvstore.core.stats import Stats
+from kvstore.core.tenants import NO_TENANT
 
 # Eviction follows the policy for this many times the room needed, before a run of
 # neighbours goes instead.
@@ -43,7 +45,9 @@ class _Places:
 
 
 class HostTier:
-    def __init__(self, size: int, stats: Stats, policy: str = "default") -> None:
+    def __init__(
+        self, size: int, stats: Stats, policy: str = "default", quotas: Quotas | None = None
+    ) -> None:
         self.size = size
         self.descriptor = create_arena(size)
         self._memory = memoryview(map_arena(self.descriptor, size))
@@ -87,7 +91,9 @@ class HostTier:
         del self.tables[namespace], self.namespaces[namespace.id]
         self.described_bytes -= len(namespace.description)
 
-    def reserve(self, namespace: Namespace, spare_ancestors: bool = False) -> Block | None:
+    def reserve(
+        self, namespace: Namespace, spare_ancestors: bool = False, tenant: bytes = NO_TENANT
+    ) -> Block | None:
         """A pinned slot that nobody else can see, or None if there is no room."""
         if self.sealed:
             return None
@@ -114,12 +120,17 @@ class HostTier:
         return block
 
     def publish(
-        self, block: Block, namespace: Namespace, key: bytes, parent: bytes | None
+        self,
+        block: Block,
+        namespace: Namespace,
+        key: bytes,
+        parent: bytes | None,
+        tenant: bytes = NO_TENANT,
     ) -> Block:
         """Make a filled slot visible. The caller's pin moves to the block that is returned."""
         # Behind a window, a block's descendants do not need it.
         parent = None if namespace.reach.window else parent
-        listed = self.index.publish(block, self.table(namespace), key, parent)
+        listed = self.index.publish(block, self.table(namespace), key, parent, tenant)
         if listed is block:
             self._stats.host["written_bytes"] += namespace.block_bytes
         else:
