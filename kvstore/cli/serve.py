@@ -13,13 +13,14 @@ def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
     for name in reversed(settings_of("service", "both")):
         field = CacheConfig.model_fields[name]
         text = str(field.description).replace("`", "")
-        if field.default not in (None, (), False):
+        repeats = field.default in ((), {})
+        if not repeats and field.default not in (None, False):
             text += f" [default: {field.default}]"
         kind: dict[str, Any] = (
             {"is_flag": True} if field.annotation is bool else {"metavar": "VALUE"}
         )
         flag = "--" + name.replace("_", "-")
-        option = click.option(flag, default=None, multiple=field.default == (), help=text, **kind)
+        option = click.option(flag, default=None, multiple=repeats, help=text, **kind)
         command = option(command)
     return command
 

@@ -22,6 +22,8 @@ DEFAULT_HOST_MEMORY = 1 << 30
 _DEFAULT_CPU_POOL = 1 << 30
 _DEFAULT_HOST_RATIO = 2.0
 
+_MISPLACED_SHARES = {("tenant_share", "float_parsing"), ("tenant_share", "float_type")}
+
 # vLLM's settings that have another name here.
 _STAND_INS = {
     "kv_offloading_size": "host_memory",
@@ -200,6 +202,8 @@ def _explain(error: Any, kind: type[CacheConfig]) -> str:
     if error["type"] == "value_error":
         problem = str(error["ctx"]["error"])
     else:
-        given = "" if name == "redis_url" else f", not {error['input']!r}"
+        # A password, or shares by salt under the wrong one of two similar names.
+        secret = name == "redis_url" or (name, error["type"]) in _MISPLACED_SHARES
+        given = "" if secret else f", not {error['input']!r}"
         problem = error["msg"].replace("Input should", "it must") + given
     return f"{name}: {problem}" if name else problem

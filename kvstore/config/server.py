@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from kvstore.config.fields import (
     AddressText,
     Count,
+    Label,
     Size,
     addresses,
     for_service,
@@ -15,6 +16,7 @@ from kvstore.config.fields import (
     one_of,
 )
 from kvstore.core.address import Address
+from kvstore.core.text import check_name
 
 
 class AccessSettings(BaseModel):
@@ -54,6 +56,11 @@ class LimitSettings(BaseModel):
 
 
 class ReportSettings(BaseModel):
+    node_name: Annotated[Label, AfterValidator(check_name)] | None = for_service(
+        None,
+        "What erasures and the fleet's reports call this node. It should outlive a restart."
+        " Defaults to the host's name.",
+    )
     metrics_listen: AddressText | None = for_service(
         None, "A host:port for metrics and `/healthz`."
     )

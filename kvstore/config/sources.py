@@ -42,8 +42,14 @@ def read_yaml(path: str | PathLike[str]) -> dict[str, object]:
         place = f"{path}, line {key.start_mark.line + 1}"
         if name in settings:
             raise ConfigError(f"{place}: {name} is set twice")
+        if name == "tenant_shares" and isinstance(node, yaml.MappingNode):
+            # As pairs, so that a repeated id is seen.
+            settings[name] = [(tenant.value, share.value) for tenant, share in node.value]
+            continue
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            if name == "tenant_shares":
+                raise ConfigError(f"{place}: {name} must hold lines of the form `ID: 0.3`")
             raise ConfigError(f"{place}: {name} holds a section, but settings are not nested")
         values = [item.value.strip() for item in items]
         if isinstance(node, yaml.SequenceNode):

@@ -19,6 +19,7 @@ from kvstore.config.fields import (
     one_of,
     setting,
 )
+from kvstore.config.shares import Shares, read_shares
 from kvstore.core.policy.choice import POLICIES
 from kvstore.core.quotas import Quotas
 from kvstore.core.tenants import parse_tenant
@@ -54,7 +55,9 @@ class HostSettings(BaseModel):
     tenant_share: Fraction | None = for_service(
         None, "Each tenant's quota, as a share of host memory and of the disk."
     )
-    tenant_shares: dict[str, Fraction] = for_service({}, "Other shares, by tenants' ids.")
+    tenant_shares: Annotated[
+        dict[str, float], BeforeValidator(read_shares), AfterValidator(Shares)
+    ] = for_service(Shares(), "Other shares for some tenants, each as `ID=0.3`.")
 
 
 def quotas_of(config: HostSettings) -> Quotas | None:
