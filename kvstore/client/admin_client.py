@@ -6,6 +6,7 @@ from typing import Any
 
 from kvstore.client import calls
 from kvstore.client.sync_client import Client
+from kvstore.core import tenants
 from kvstore.core.mode import Mode
 from kvstore.v1 import admin_pb2 as pb
 from kvstore.v1 import admin_pb2_grpc, cache_pb2
@@ -22,13 +23,21 @@ class AdminClient(Client):
     def _admin(self) -> Any:
         return admin_pb2_grpc.AdminServiceStub(self._channel)
 
-    def namespaces(self) -> Reply:
-        request = pb.ListNamespacesRequest()
-        return to_plain(self._call(self._admin.ListNamespaces, request, _ASKS_REDIS))
+    def namespaces(self, measure_remote: bool = False) -> Reply:
+        request = pb.ListNamespacesRequest(measure_remote=measure_remote)
+        reply = self._call(self._admin.ListNamespaces, request, _ASKS_REDIS)
+        plain = to_plain(reply)
+        # An age that Redis does not tell must not read as "used just now".
+        for message, fields in zip(reply.namespaces, plain["namespaces"], strict=True):
+            ages = ("remote_idle_seconds", "remote_oldest_seconds")
+            fields |= {name: None for name in ages if not message.HasField(name)}
+        return plain
 
-    def pin(self, lifetime: float, timeout: float, **chain: Any) -> Reply:
+    def pin(
+        self, lifetime: float, timeout: float, *, label: str = "", fleet: bool = False, **chain: Any
+    ) -> Reply:
         fields = calls.chain_fields(**chain) | calls.timeout_field(timeout)
-        request = pb.PinRequest(**fields, lifetime_seconds=lifetime)
+        request = pb.PinRequest(**fields, lifetime_seconds=lifetime, label=label, fleet=fleet)
         return to_plain(self._call(self._admin.Pin, request, request.timeout_seconds))
 
     def unpin(self, pin_id: str) -> None:
@@ -40,6 +49,17 @@ class AdminClient(Client):
         )
         request = pb.ClearRequest(**scope, tiers=[TIER_TO_WIRE[tier] for tier in tiers])
         return to_plain(self._call(self._admin.Clear, request, _SCANS_REDIS))
+
+    def erase(self, salt: str | None = None, tenant_id: str | None = None) -> Reply:
+        """Only the tenant's id is sent, so that the salt does not travel."""
+        if (salt is None) == (tenant_id is None):
+            raise ValueError("give either a salt or a tenant's id")
+        # Checked here, in case it is a salt given in the wrong place.
+        tenant = tenants.parse_tenant(
+            tenants.tenant_id(salt) if salt is not None else tenant_id or ""
+        )
+        request = pb.EraseRequest(tenant_id=tenants.tenant_name(tenant))
+        return to_plain(self._call(self._admin.Erase, request, _SCANS_REDIS))
 
     def set_mode(self, mode: Mode) -> Reply:
         return to_plain(self._call(self._admin.SetMode, pb.SetModeRequest(mode=MODE_TO_WIRE[mode])))
