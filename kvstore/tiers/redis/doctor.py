@@ -11,9 +11,11 @@ import redis
 from kvstore.config import CacheConfig
 from kvstore.core.checks import Check, result
 from kvstore.core.errors import UnavailableError
-from kvstore.core.text import format_size
-from kvstore.tiers.redis.server import Server
+from kvstore.tiers.redis.server import FAILURES, Server
+from kvstore.tiers.redis.settings_checks import check_settings
+from kvstore.tiers.redis.tls import STRICT_ADVICE
 from kvstore.tiers.redis.topology import Topology
+from kvstore.tiers.redis.trial import Trial, bytes_in_flight
 from kvstore.tiers.redis.url import RedisUrl
 
 _SLOW_ROUND_TRIP = 0.005
@@ -30,7 +32,7 @@ def check_redis(config: CacheConfig) -> list[Check]:
         except UnavailableError as error:
             return [_unreachable(str(error))]
         with ThreadPoolExecutor(16) as threads:
-            found = list(threads.map(partial(_check_server, config), topology.servers))
+            found = list(threads.map(partial(_check_server, config, topology), topology.servers))
         if topology.problem:
             found.append([result("redis", topology.problem, "Repair the Cluster.", "error")])
     # For each kind of check, report only the worst result among the shards.
@@ -40,40 +42,31 @@ def check_redis(config: CacheConfig) -> list[Check]:
 
 
 def _unreachable(finding: str) -> Check:
-    return result("redis", finding, "Check the address and the password.", "error")
+    advice = "Check the address and the password."
+    if STRICT_ADVICE in finding:
+        finding, advice = finding.replace(f". {STRICT_ADVICE}", ""), STRICT_ADVICE
+    elif "certificate verify failed" in finding:
+        advice = "In redis_url, give a name that the certificate has, and its CA as ssl_ca_certs."
+    return result("redis", finding, advice, "error")
 
 
-def _check_server(config: CacheConfig, server: Server) -> list[Check]:
-    info = None
+def _check_server(config: CacheConfig, topology: Topology, server: Server) -> list[Check]:
     try:
-        with server.guard("probe"):
-            round_trip = min(_time_ping(server) for _ in range(5))
-            with suppress(redis.ResponseError):
-                info = server.client.info()
-    except UnavailableError as error:
-        return [_unreachable(str(error))]
+        round_trip = min(_time_ping(server) for _ in range(5))
+        in_flight = bytes_in_flight(round_trip)
+        settings = list(check_settings(server, bool(config.redis_ttl), in_flight))
+    except FAILURES as error:
+        return [_unreachable(f"Redis at {server.name}: {topology.url.describe(error)}")]
     slow = "Move Redis closer, or raise redis_connections." if round_trip > _SLOW_ROUND_TRIP else ""
-    checks = [result("redis round trip", f"{round_trip * 1000:.2f} ms to {server.name}", slow)]
-    if info is None:
-        return [*checks, result("redis version", "INFO is refused", "Allow INFO for this user.")]
-    version = str(info.get("valkey_version") or info.get("redis_version"))
-    product = "Valkey" if "valkey_version" in info else "Redis"
-    old = "Upgrade to Redis 7 or Valkey." if version.split(".")[0] in "23456" else ""
-    checks.append(result("redis version", f"{product} {version}", old))
-    if info.get("role") == "slave":
-        checks.append(result("redis role", "a replica", "Point redis_url at the primary.", "error"))
-    policy, limit = str(info.get("maxmemory_policy")), int(info.get("maxmemory", 0))
-    evicts = policy.startswith("allkeys") or (policy.startswith("volatile") and config.redis_ttl)
-    advice = "" if evicts else "Set maxmemory-policy to allkeys-lru, or a full Redis refuses saves."
-    if not limit:
-        advice = f"Set maxmemory, or Redis grows until it is killed. {advice}".strip()
-    finding = (
-        f"{policy}, with maxmemory {format_size(limit) if limit else 'unset'}, at {server.name}"
-    )
-    return [*checks, result("redis eviction", finding, advice)]
+    return [
+        result("redis round trip", f"{round_trip * 1000:.2f} ms to {server.name}", slow),
+        *settings,
+        *Trial(config, topology, server).run(in_flight),
+    ]
 
 
 def _time_ping(server: Server) -> float:
     started = time.monotonic()
-    server.client.ping()
+    with suppress(redis.ResponseError):  # A refusal takes a round trip too.
+        server.client.ping()
     return time.monotonic() - started

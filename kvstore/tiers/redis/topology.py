@@ -28,6 +28,12 @@ _REDIRECT = re.compile(r"(MOVED|ASK) ([0-9]{1,5}) (\S*):([1-9][0-9]{0,4})")
 _SIGNS_OF_CHANGE = ("MOVED", "CROSSSLOT", "READONLY", "CLUSTERDOWN")
 
 
+class _SentinelClient(redis.Redis):
+    def __repr__(self) -> str:
+        # redis-py puts this in its errors, and its own lists every option, even ssl_password.
+        return "{host}:{port}".format_map(self.connection_pool.connection_kwargs)
+
+
 class Topology:
     """Safe on any thread. It has no servers until `discover` has succeeded."""
 
@@ -50,7 +56,7 @@ class Topology:
         if url.primary_name:
             self._sentinel = redis.Sentinel([])
             self._sentinel.sentinels = [
-                redis.Redis(connection_pool=url.pool(seed, sentinel=True)) for seed in url.seeds
+                _SentinelClient(connection_pool=url.pool(seed, sentinel=True)) for seed in url.seeds
             ]
 
     @property

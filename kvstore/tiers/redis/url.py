@@ -1,5 +1,6 @@
 """Turns `redis_url` and the password files into redis-py's connection options."""
 
+import ipaddress
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from redis.retry import Retry
 from kvstore.config import CacheConfig
 from kvstore.core.errors import ConfigError
 from kvstore.core.text import read_password, redact_url
+from kvstore.tiers.redis.tls import TlsConnection
 
 # A host and a port, or a Unix socket's path and 0.
 Place = tuple[str, int]
@@ -61,6 +63,7 @@ class RedisUrl:
         ]
         if options.get("connection_class") is redis.SSLConnection:
             options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
+            options["connection_class"] = TlsConnection
         # These defaults differ between releases of redis-py. Wire needs RESP2, which has no pushes.
         self._options: dict[str, Any] = options | {
             "protocol": 2,
@@ -80,6 +83,8 @@ class RedisUrl:
         where: dict[str, Any] = {"host": place[0], "port": place[1]} if place[1] else {}
         if sentinel:
             where["db"] = 0
+        if self._options.get("connection_class") is TlsConnection:
+            where["names"] = self._certificate_names(place[0])
         return redis.ConnectionPool(**self._options | where | self._logins[sentinel].options())
 
     def describe(self, error: Exception) -> str:
@@ -90,6 +95,11 @@ class RedisUrl:
             text = text.replace(password, "***")
         return text
 
+    def _certificate_names(self, host: str) -> list[str]:
+        """Managed Redis announces IP addresses, and has a certificate for its endpoint's name."""
+        given = list(dict.fromkeys(name for name, _ in self.seeds))
+        return [host, *given] if host not in given and _is_ip_address(host) else [host]
+
     def _malformed(self) -> ConfigError:
         # The parsers' own messages may quote part of the password.
         form = "redis://user:password@host:port/db"
@@ -99,6 +109,14 @@ class RedisUrl:
             f"redis_url: {self.shown} is malformed or has an unknown option. Write {form}, and"
             " percent-encode the password"
         )
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def _parse(url: str) -> tuple[list[Place], str | None, dict[str, Any]]:
