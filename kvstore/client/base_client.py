@@ -3,17 +3,17 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from os import PathLike
+from functools import partial
 from typing import Any
 
 import grpc
 
+from kvstore.client.credentials import File, TlsFiles, TokenFile
+from kvstore.client.renewing_channel import AsyncRenewingChannel, RenewingChannel
 from kvstore.core.address import Address, default_address
-from kvstore.core.text import check_timeout, read_text
+from kvstore.core.text import check_timeout
 from kvstore.v1 import blocks_pb2_grpc, cache_pb2_grpc
 from kvstore.wire.convert import error_from_rpc, late_error
-
-File = str | PathLike[str] | None
 
 # No retry policy: with one, a stream has been seen to outlive its deadline.
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
@@ -40,27 +40,29 @@ class BaseClient:
         key_file: File = None,
         server_name: str | None = None,
         grace: float = 2.0,
+        token_file: File = None,
     ) -> None:
         parsed = Address.parse(address or os.environ.get("KVSTORE_SERVICE") or default_address())
         self._address, self._grace = str(parsed), check_timeout(grace, 2.0)
-        token = (token or os.environ.get("KVSTORE_TOKEN") or "").strip()
-        if not (token.isascii() and token.isprintable()):
+        if token and token_file:
+            raise ValueError("give a token or a token file, and not both")
+        self._token_file = TokenFile(token_file) if token_file else None
+        self._token = "" if token_file else (token or os.environ.get("KVSTORE_TOKEN") or "").strip()
+        if not (self._token.isascii() and self._token.isprintable()):
             raise ValueError("a token is one line of printable ASCII")
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         if bool(cert_file) != bool(key_file):
             raise ValueError("a client certificate and its key file are needed together")
         if (cert_file or server_name) and not ca_file:
             raise ValueError("a client certificate or a server name needs the CA's file too")
-        ca, key, cert = (
-            read_text(file).encode() if file else None for file in (ca_file, key_file, cert_file)
-        )
         target = f"unix:{parsed.path}" if parsed.path else self._address
         options = _CHANNEL_OPTIONS.copy()
         if server_name:
             options.append(("grpc.ssl_target_name_override", server_name))
-        if ca:
-            credentials = grpc.ssl_channel_credentials(ca, key, cert)
-            self._channel = self._flavour.secure_channel(target, credentials, options)
+        self._channel: Any
+        if ca_file:
+            renewing = RenewingChannel if self._flavour is grpc else AsyncRenewingChannel
+            connect = partial(self._flavour.secure_channel, target, options=options)
+            self._channel = renewing(TlsFiles(ca_file, key_file, cert_file), connect)
         else:
             self._channel = self._flavour.insecure_channel(target, options)
         self._cache = cache_pb2_grpc.CacheServiceStub(self._channel)
@@ -69,7 +71,9 @@ class BaseClient:
     def _start(self, method: Any, request: Any, work: float) -> tuple[Any, float]:
         """The call, and how many seconds to wait for it if the service may `work` for so many."""
         limit = work + self._grace
-        return method(request, timeout=limit, metadata=self._metadata), limit
+        token = self._token_file.current() if self._token_file else self._token
+        metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        return method(request, timeout=limit, metadata=metadata), limit
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from kvstore.config import CacheConfig
 from kvstore.core.address import Address
 from kvstore.core.errors import ConfigError
 from kvstore.core.text import read_text, read_tokens
+from kvstore.core.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -67,22 +68,9 @@ class Access:
         return Right.DATA if self._exposed else Right.ADMIN
 
 
-class _Watch:
-    """Notices that files were rewritten or replaced, as Kubernetes does to a mounted Secret."""
-
-    def __init__(self, *paths: Path | None) -> None:
-        # A pipe can be read only once.
-        self._paths = [path for path in paths if path and path.is_file()]
-        self._seen = list(map(_version, self._paths))
-
-    def changed(self) -> bool:
-        before, self._seen = self._seen, list(map(_version, self._paths))
-        return before != self._seen
-
-
 class _TokenFile:
     def __init__(self, setting: str, path: Path) -> None:
-        self._setting, self._path, self._watch = setting, path, _Watch(path)
+        self._setting, self._path, self._watch = setting, path, Watch(path)
         self._digests = self._load()
 
     def __contains__(self, token: str) -> bool:
@@ -109,7 +97,7 @@ def server_credentials(config: CacheConfig) -> grpc.ServerCredentials | None:
     key, chain, authority = config.tls_key_file, config.tls_cert_file, config.tls_client_ca_file
     if not (key and chain):
         return None
-    watch = _Watch(key, chain, authority)
+    watch = Watch(key, chain, authority)
 
     def load() -> grpc.ServerCertificateConfiguration:
         pair = _read("tls_key_file", key).encode(), _read("tls_cert_file", chain).encode()
@@ -124,14 +112,6 @@ def server_credentials(config: CacheConfig) -> grpc.ServerCredentials | None:
             return None
 
     return grpc.dynamic_ssl_server_credentials(load(), load_if_changed, bool(authority))
-
-
-def _version(path: Path) -> tuple[int, ...] | None:
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_ctime_ns
 
 
 def _read(setting: str, path: Path) -> str:

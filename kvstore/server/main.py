@@ -76,6 +76,10 @@ async def _serve(
                 ("grpc.so_reuseport", 0),
                 # A blocking client answers pings only during a call, and would be cut off as idle.
                 ("grpc.http2.ping_timeout_ms", 2**31 - 1),
+                # By default gRPC hangs up on a client that pings more often than every 5 minutes,
+                # or every 2 hours while it is idle.
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.min_ping_interval_without_data_ms", 500),
                 # Otherwise gRPC buffers whole requests, megabytes each, before we can refuse them.
                 ("grpc.http2.bdp_probe", 0),
                 ("grpc.max_receive_message_length", config.max_message_size),
