@@ -3,18 +3,19 @@
 import asyncio
 import time
 from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import compress, count, filterfalse, islice
 
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import NO_ROOM, OVER_BUDGET, Stats
 from kvstore.tiers.disk import format
 from kvstore.tiers.disk.drive import Drive
-from kvstore.tiers.disk.format import bytes_on_disk, pages_of
+from kvstore.tiers.disk.format import PAGE, UNKNOWN, bytes_on_disk, pages_of
 from kvstore.tiers.disk.index import Index, Ref
 from kvstore.tiers.disk.recovery import Recovered
+from kvstore.tiers.disk.space import Space
 
 # The event loop gets a turn after so many blocks.
 _SLICE = 512
@@ -42,6 +43,8 @@ class Contents:
         self.index = Index(len(drives), sum(each.space.layout.entries for each in drives))
         # By namespace number.
         self.blocks: Counter[int] = Counter()
+        # Whole pages, and blocks that are being written too.
+        self.bytes_by_tenant: dict[bytes, int] = {}
         self.described: dict[int, Namespace] = {}
         self._described_bytes = 0
         # Each is told the namespace's number and the key's digest of every block that leaves.
@@ -53,6 +56,10 @@ class Contents:
     def locate(self, ref: Ref) -> tuple[Drive, int]:
         drive, entry = self.index.locate(ref)
         return self.drives[drive], entry
+
+    def tenant_of(self, ref: Ref) -> int:
+        drive, entry = self.locate(ref)
+        return drive.space.tenant[entry]
 
     def find(self, tags: Iterable[int]) -> list[Ref]:
         """0 for a block that no readable drive has."""
@@ -71,6 +78,7 @@ class Contents:
         self,
         drives: Sequence[Drive],
         namespace: int,
+        tenant: int,
         nbytes: int,
         tag: int,
         parent: int,
@@ -87,7 +95,9 @@ class Contents:
             ):
                 self._refused.pop(tag, None)
                 drive.budget.spend(cost)
-                return Placed(drive, drive.space.take(namespace, nbytes), tag, parent)
+                entry = drive.space.take(namespace, tenant, nbytes)
+                self._count(drive.space, entry, 1)
+                return Placed(drive, entry, tag, parent)
             self.index.remove_child(parent)
         self._refused[tag] = cause = cause or NO_ROOM
         if len(self._refused) > _REFUSALS_REMEMBERED:
@@ -109,15 +119,28 @@ class Contents:
             index.touch(ref)
         space.record(placed.entry, key, checksum, placed.tag, placed.parent, index.used_at[ref])
 
-    def cancel(self, placed: Placed, was_written: bool) -> None:
+    def learn_tenant(self, ref: Ref, key: bytes, tenant: int) -> None:
+        """A block that was stored without its tenant gets it, so that an erasure finds it."""
+        drive, entry = self.locate(ref)
+        index, space = self.index, drive.space
+        if not tenant or space.tenant[entry] not in (0, UNKNOWN) or space.tenant[entry] == tenant:
+            return
+        self._count(space, entry, -1)
+        space.tenant[entry] = tenant
+        self._count(space, entry, 1)
+        place = index.tag[ref], index.parent[ref], index.used_at[ref]
+        space.record(entry, key, space.checksum(entry), *place)
+
+    def cancel(self, placed: Placed, was_written: bool, wipe: bool = False) -> None:
         space = placed.drive.space
         if not was_written:
             placed.drive.budget.spend(-bytes_on_disk(space.size_of(placed.entry)))
-        space.free(placed.entry)
+        self._count(space, placed.entry, -1)
+        space.free(placed.entry, wipe)
         self.index.remove_child(placed.parent)
 
-    def remove(self, ref: Ref, evicted_at: int | None = None) -> None:
-        namespace = self._unlist(ref, evicted_at)
+    def remove(self, ref: Ref, evicted_at: int | None = None, wipe: bool = False) -> None:
+        namespace = self._unlist(ref, evicted_at, wipe)
         for tell in self.watchers:
             tell(namespace, self.index.tag[ref] ^ namespace)
 
@@ -135,6 +158,18 @@ class Contents:
         async for refs in _in_slices(self.index.refs_on(self.drives.index(drive))):
             namespaces = drive.space.namespace
             yield [ref for ref in refs if namespace in (None, namespaces[self.locate(ref)[1]])]
+
+    async def refs_of_tenants(
+        self, drive: Drive, tenants: Collection[int]
+    ) -> AsyncIterator[list[Ref]]:
+        """These tenants' blocks on a drive, a few at a time."""
+        if self.bytes_by_tenant.keys().isdisjoint(map(format.tenant_from, tenants)):
+            return
+        ref_of = partial(self.index.ref, self.drives.index(drive))
+        for start in range(0, drive.space.num_entries, _SLICE):
+            theirs = map(tenants.__contains__, drive.space.tenant[start : start + _SLICE])
+            yield list(filter(self.index.is_listed, map(ref_of, compress(count(start), theirs))))
+            await asyncio.sleep(0)
 
     async def remove_from(self, drive: Drive, namespace: int | None) -> int:
         removed = 0
@@ -160,6 +195,7 @@ class Contents:
                 index.add_child(parent)
                 index.add(ref_of(entry), tag, parent)
                 self.blocks[space.namespace[entry]] += 1
+                self._count(space, entry, 1)
                 if len(self.drives) > 1:
                     index.rejoin(parent)
         now = time.time_ns()
@@ -195,12 +231,19 @@ class Contents:
         roomy = [each for each in drives if each.space.has_room(pages)]
         return max(roomy, key=lambda each: each.space.holes.free, default=None)
 
-    def _unlist(self, ref: Ref, evicted_at: int | None = None) -> int:
+    def _count(self, space: Space, entry: int, sign: int) -> None:
+        tenant, used = format.tenant_from(space.tenant[entry]), self.bytes_by_tenant
+        used[tenant] = used.get(tenant, 0) + sign * pages_of(space.size_of(entry)) * PAGE
+        if not used[tenant]:
+            del used[tenant]
+
+    def _unlist(self, ref: Ref, evicted_at: int | None = None, wipe: bool = False) -> int:
         """Returns its namespace's number."""
         drive, entry = self.locate(ref)
         namespace = drive.space.namespace[entry]
         self.index.remove(ref, evicted_at)
-        drive.space.free(entry)
+        self._count(drive.space, entry, -1)
+        drive.space.free(entry, wipe)
         self.blocks[namespace] -= 1
         if not self.blocks[namespace]:
             del self.blocks[namespace]

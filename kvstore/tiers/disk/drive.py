@@ -36,6 +36,7 @@ _SYNC_PATIENCE = 15
 _RECREATE_SECONDS = 10.0
 _RETRY_SECONDS = 0.5
 _GROWTH_PAGES = (256 << 20) // PAGE
+_RUNS_A_WIPE = 512
 
 
 class Drive:
@@ -46,7 +47,7 @@ class Drive:
     ) -> None:
         self.path, self.budget, self._stats = path, budget, stats
         self.shown = printable(str(path))
-        self._timeout = timeout = config.disk_timeout
+        self.timeout = timeout = config.disk_timeout
         self.space = Space(layout)
         self.readers = Lane("disk-read", config.disk_threads, timeout)
         self.writers = Lane("disk-write", config.disk_threads, timeout)
@@ -55,7 +56,9 @@ class Drive:
         self._prober = Lane("disk-probe", 1, timeout + LOCK_PATIENCE)
         # A sync can be slow on a sound drive, so it has its own thread and is never a stall.
         self._syncer = Lane("disk-sync", 1, float("inf"))
-        self._lanes = (self.readers, self.writers, self._indexer, self._prober, self._syncer)
+        self._wiper = Lane("disk-wipe", 1, float("inf"))
+        upkeep = self._indexer, self._prober, self._syncer, self._wiper
+        self._lanes = (self.readers, self.writers, *upkeep)
         self._folder: Folder | None = None
         self._mount: Path | None = None
         self.is_open = False
@@ -64,7 +67,7 @@ class Drive:
         # For each lane whose last job failed to write.
         self._write_errors: dict[Lane, str] = {}
         self._write_failed_at = self._growth_failed_at = self._synced_at = 0.0
-        self._is_synced = True
+        self._is_synced, self._wipe_failed = True, False
         # The one job that may change the blocks file's length.
         self._resizing: asyncio.Future[Any] | None = None
         self.times_opened = 0
@@ -95,7 +98,7 @@ class Drive:
     @property
     def problem(self) -> str:
         stalled = any(lane.stalled for lane in self._lanes)
-        stall = f"it has not answered for {self._timeout:g} s" if stalled else ""
+        stall = f"it has not answered for {self.timeout:g} s" if stalled else ""
         return self._outage or stall or self._write_error or self._growth_error
 
     def status(self) -> dict[str, Any]:
@@ -114,7 +117,7 @@ class Drive:
         job = self._prober.start(self._claim, True)
         job.add_done_callback(lambda _: job.cancelled() or job.exception())
         try:
-            self._prober.jobs[job].result(self._timeout + LOCK_PATIENCE)
+            self._prober.jobs[job].result(self.timeout + LOCK_PATIENCE)
         except ConfigError:
             job.cancel()  # The event loop is about to end, and would report it again.
             raise
@@ -146,6 +149,7 @@ class Drive:
             self._log_changes()
         probe.result()
         await self.save_index()
+        self._start_wiping()
         if self._growth_error:
             await self.grow(self.space.holes.free + 1)
         pause = _RETRY_SECONDS if self._syncer in self._write_errors else _SYNC_SECONDS
@@ -175,7 +179,7 @@ class Drive:
         if space.holes.free >= pages or not (more and self.writable):
             return
         if self._resizing:
-            await asyncio.wait([self._resizing], timeout=self._timeout)
+            await asyncio.wait([self._resizing], timeout=self.timeout)
             return
         if now - self._growth_failed_at < _RETRY_SECONDS:
             return
@@ -217,17 +221,25 @@ class Drive:
         if not (await self.save_index() and self.is_open):
             return False
         job = self._start_sync()
-        await asyncio.wait([job], timeout=_SYNC_PATIENCE * self._timeout)
+        await asyncio.wait([job], timeout=_SYNC_PATIENCE * self.timeout)
         return job.done() and not job.exception()
+
+    async def wipe(self) -> None:
+        """Erased blocks' pages. What takes longer than `disk_timeout` goes on in the background."""
+        self._start_wiping()
+        deadline = time.monotonic() + self.timeout
+        while self._wiper.jobs and (left := deadline - time.monotonic()) > 0:
+            await asyncio.wait(self._wiper.jobs, timeout=left)
 
     async def shrink(self) -> None:
         """If it holds nothing, give the file system its space back, and with it the old bytes."""
+        await self.wipe()
         if self.is_open and not (self.space.used_pages or self._resizing):
             self.space = Space(self.space.layout)
             self._growth_error = ""
             job = self._resizing = self._syncer.start(self.folder.cut_to, 0, 0, 0)
             job.add_done_callback(self._end_shrinking)
-            await asyncio.wait([job], timeout=_SYNC_PATIENCE * self._timeout)
+            await asyncio.wait([job], timeout=_SYNC_PATIENCE * self.timeout)
 
     def unavailable(self) -> UnavailableError:
         cause = self.problem or "it was slow or away for a moment, so try again"
@@ -236,7 +248,7 @@ class Drive:
     def close(self) -> None:
         if self.is_open and not self._indexer.stalled:
             with suppress(OSError):
-                self._indexer.jobs[self._start_saving()].result(self._timeout)
+                self._indexer.jobs[self._start_saving()].result(self.timeout)
         self.is_open = False
         busy = [each for lane in self._lanes for each in lane.jobs.values()]
         for lane in self._lanes:
@@ -244,7 +256,7 @@ class Drive:
         # A descriptor that a thread still uses could come to mean another file.
         if (
             not concurrent.futures.wait(
-                [each for each in busy if not each.cancelled()], self._timeout
+                [each for each in busy if not each.cancelled()], self.timeout
             ).not_done
             and self._folder
         ):
@@ -312,6 +324,28 @@ class Drive:
                 self._saved_descriptions = descriptions
 
         return self._indexer.start(save)
+
+    def _start_wiping(self) -> None:
+        space = self.space
+        if self._wiper.jobs or not (self.is_open and space.unwiped):
+            return
+        numbers = space.unwiped[-2 * _RUNS_A_WIPE :]
+        del space.unwiped[-2 * _RUNS_A_WIPE :]
+        runs = list(zip(numbers[::2], numbers[1::2], strict=True))
+
+        def on_done(job: "asyncio.Future[None]") -> None:
+            if job.cancelled():
+                return
+            error = job.exception()
+            if error and not self._wipe_failed:
+                text = "the disk at %s keeps erased blocks' bytes until they are overwritten: %s"
+                log.warning(text, self.shown, _describe(error))
+            self._wipe_failed = bool(error)
+            for page, pages in runs:
+                space.holes.give(page, pages)
+            self._start_wiping()
+
+        self._wiper.start(self.folder.wipe, runs).add_done_callback(on_done)
 
     def _start_sync(self) -> "asyncio.Future[None]":
         self._is_synced, self._synced_at = True, time.monotonic()

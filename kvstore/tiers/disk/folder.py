@@ -1,12 +1,13 @@
 """A folder that one service has claimed, and its open files. Every call may block."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import random
 import stat
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
@@ -27,6 +28,8 @@ _WRONG_PATH = (
 )
 # We leave this much of a file system free, or a twentieth of a small one.
 _MOST_LEFT_FREE = 1 << 30
+# FALLOC_FL_KEEP_SIZE and FALLOC_FL_PUNCH_HOLE, which `os` has no call for.
+_PUNCH_HOLE = 3
 
 
 class Refusal(ConfigError):
@@ -90,6 +93,22 @@ class Folder:
             raise OSError(errno.ENOSPC, "its file system is nearly full")
         os.posix_fallocate(self._buffered, first * PAGE, pages * PAGE)
         return pages
+
+    def wipe(self, runs: Iterable[tuple[int, int]]) -> None:
+        """Make these runs of pages read as zeros, without writing to them."""
+        joined: list[list[int]] = []
+        for page, pages in sorted(runs):
+            if joined and sum(joined[-1]) == page:
+                joined[-1][1] += pages
+            else:
+                joined.append([page, pages])
+        fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+        for page, pages in joined:
+            span = page * PAGE, pages * PAGE
+            if fallocate(self._buffered, _PUNCH_HOLE, *map(ctypes.c_int64, span)):
+                raise OSError(code := ctypes.get_errno(), os.strerror(code))
+            # Or others could fill the file system, and writes here would then fail.
+            os.posix_fallocate(self._buffered, *span)
 
     def write_entries(
         self, entries: Mapping[int, bytes], note_progress: Callable[[], None]

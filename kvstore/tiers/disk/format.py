@@ -12,6 +12,7 @@ import xxhash
 
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import ceil_div
+from kvstore.core.tenants import NO_TENANT, TENANT_BYTES, UNKNOWN_TENANT
 
 VERSION = 1
 BLOCKS_FILE, INDEX_FILE, NAMESPACES_FILE = FILES = tuple(
@@ -27,12 +28,14 @@ MAX_KEY_BYTES = 32
 # An entry starts with these two words. The check covers all that follows it.
 USED_AT = struct.Struct("<Q")
 _CHECK = struct.Struct("<Q")
-_BODY = struct.Struct("<7Q8x16s32s")
+_BODY = struct.Struct("<8Q16s32s")
 BODY_AT = USED_AT.size + _CHECK.size
 FREE_ENTRY = bytes(ENTRY_BYTES)
 # Where each number is among an entry's 64-bit words, so that a start can read whole columns.
 WORDS = ("used_at", "check", "namespace", "tag", "parent", "page", "length", "following", "key_len")
-CHECKSUM_WORD = 10
+TENANT_WORD, CHECKSUM_WORD = 9, 10
+# As `tenant_number` gives it.
+UNKNOWN = int.from_bytes(UNKNOWN_TENANT, "little")
 
 _HOUR = struct.Struct("<QQ")
 # A small disk can be filled with blocks of one page. A large one needs 64 KiB on average.
@@ -51,9 +54,10 @@ class Entry(NamedTuple):
     following: int
     key: bytes
     checksum: bytes
+    tenant: int = 0
 
     def pack(self, number: int, used_at: int) -> bytes:
-        body = _BODY.pack(*self[:6], len(self.key), self.checksum, self.key)
+        body = _BODY.pack(*self[:6], len(self.key), self.tenant, self.checksum, self.key)
         return USED_AT.pack(used_at) + _CHECK.pack(xxhash.xxh3_64_intdigest(body, number)) + body
 
     @classmethod
@@ -62,8 +66,8 @@ class Entry(NamedTuple):
         check = _CHECK.pack(xxhash.xxh3_64_intdigest(body := packed[BODY_AT:], number))
         if len(packed) < ENTRY_BYTES or packed[USED_AT.size : BODY_AT] != check:
             return None
-        *numbers, key_length, checksum, key = _BODY.unpack(body)
-        return cls._make([*numbers, key[:key_length], checksum])
+        *numbers, key_length, tenant, checksum, key = _BODY.unpack(body)
+        return cls._make([*numbers, key[:key_length], checksum, tenant])
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,16 @@ def entry_offset(number: int) -> int:
 
 def namespace_number(namespace_id: str) -> int:
     return int(namespace_id, 16)
+
+
+def tenant_number(tenant: bytes) -> int:
+    """0 means none, so a tenant of eight zeros is stored as unknown, and can still be erased."""
+    number = int.from_bytes(tenant, "little")
+    return number if number or not tenant else UNKNOWN
+
+
+def tenant_from(number: int) -> bytes:
+    return number.to_bytes(TENANT_BYTES, "little") if number else NO_TENANT
 
 
 def tags_of(namespace: int, keys: Iterable[bytes]) -> list[int]:

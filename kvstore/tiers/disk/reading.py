@@ -5,8 +5,10 @@ import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from kvstore.core.tenants import Ruling
+from kvstore.core.tiers import Judge
 from kvstore.tiers.disk import format
 from kvstore.tiers.disk.contents import Contents
 from kvstore.tiers.disk.drive import Drive
@@ -30,11 +32,13 @@ class Stored:
     entry: int
     runs: Runs
     checksum: bytes
+    tenant: int
 
     @classmethod
     def at(cls, contents: Contents, ref: Ref) -> "Stored":
         drive, entry = contents.locate(ref)
-        return cls(ref, drive, entry, drive.space.runs(entry), drive.space.checksum(entry))
+        space = drive.space
+        return cls(ref, drive, entry, space.runs(entry), space.checksum(entry), space.tenant[entry])
 
     @property
     def size(self) -> int:
@@ -43,6 +47,13 @@ class Stored:
     def is_unchanged(self, contents: Contents) -> bool:
         """If not, it was evicted meanwhile, and a failed checksum is no fault."""
         return contents.index.is_listed(self.ref) and self == self.at(contents, self.ref)
+
+
+class Rejects(NamedTuple):
+    """The blocks that a read has found unfit to keep."""
+
+    damaged: list[Stored]
+    ruled_out: list[Stored]
 
 
 def in_jobs(
@@ -57,24 +68,27 @@ def start_read(
     namespace: int,
     wanted: Sequence[tuple[int, Stored, bytes, memoryview]],
     report: Callable[[int, bool], None],
+    judge: Judge,
     is_wanted: Callable[[], bool],
-) -> "asyncio.Future[list[Stored]]":
-    """Each has its position, its key and its target. The job gives those that are damaged."""
+) -> "asyncio.Future[Rejects]":
+    """Each has its position, its key and its target."""
     descriptor = drive.folder.blocks
 
-    def read() -> list[Stored]:
+    def read() -> Rejects:
+        rejects = Rejects([], [])
         if not is_wanted():
-            return []
+            return rejects
         blocks = ((stored.runs, target) for _, stored, _, target in wanted)
         read_blocks(descriptor, blocks, drive.readers.note_progress)
-        damaged = []
         for position, stored, key, target in wanted:
-            report(
-                position, is_sound := format.checksum_of(namespace, key, target) == stored.checksum
-            )
-            if not is_sound:
-                damaged.append(stored)
-        return damaged
+            if format.checksum_of(namespace, key, target) != stored.checksum:
+                report(position, False)
+                rejects.damaged.append(stored)
+            elif (ruling := judge(position, format.tenant_from(stored.tenant))) is Ruling.SERVE:
+                report(position, True)
+            elif ruling is Ruling.DELETE:
+                rejects.ruled_out.append(stored)
+        return rejects
 
     return drive.readers.start(read)
 

@@ -24,6 +24,7 @@ _PIECE = 8192
 _BODIES = struct.Struct(f"{format.BODY_AT}x{ENTRY_BYTES - format.BODY_AT}s")
 _SPACE_WORDS = [
     *map(WORDS.index, ("namespace", "page", "length", "following")),
+    format.TENANT_WORD,
     format.CHECKSUM_WORD,
     format.CHECKSUM_WORD + 1,
 ]

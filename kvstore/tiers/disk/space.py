@@ -17,14 +17,16 @@ class Space:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.columns = [column(layout.entries) for _ in range(6)]
-        self.namespace, self.page, self.length, self.following = self.columns[:4]
-        self._checksum_halves = self.columns[4:]
+        self.columns = [column(layout.entries) for _ in range(7)]
+        self.namespace, self.page, self.length, self.following, self.tenant = self.columns[:5]
+        self._checksum_halves = self.columns[5:]
         # How many entries the index file has, free ones included.
         self.num_entries = 0
         # The blocks file's present size, and the free pages within it.
         self.pages, self.holes = 0, Extents(0)
         self.free_entries = array("I")
+        # Erased blocks' runs, as a page and a count. They become holes once they are wiped.
+        self.unwiped = array("Q")
         # What the index file has yet to be told: whole entries, and times of use.
         self.new_entries: dict[int, bytes] = {}
         self.new_times: dict[int, int] = {}
@@ -43,7 +45,7 @@ class Space:
         most_runs = 1 if self.holes.largest >= pages else min(pages, len(self.holes))
         return len(self.free_entries) + self.layout.entries - self.num_entries >= most_runs
 
-    def take(self, namespace: int, nbytes: int) -> int:
+    def take(self, namespace: int, tenant: int, nbytes: int) -> int:
         """There must be room."""
         numbers: list[int] = []
         while nbytes:
@@ -51,19 +53,22 @@ class Space:
             page, number = self.holes.take(pages), self._new_entry()
             assert page is not None
             self.namespace[number], self.page[number], self.following[number] = namespace, page, 0
-            self.length[number] = min(nbytes, pages * PAGE)
+            self.length[number], self.tenant[number] = min(nbytes, pages * PAGE), tenant
             nbytes -= self.length[number]
             if numbers:
                 self.following[numbers[-1]] = number + 1
             numbers.append(number)
         return numbers[0]
 
-    def free(self, block: int) -> None:
+    def free(self, block: int, wipe: bool = False) -> None:
         self.new_times.pop(block, None)
         for number in self.entries_of(block):
             self.new_entries[number] = FREE_ENTRY
-            self.holes.give(self.page[number], pages_of(self.length[number]))
             self.free_entries.append(number)
+            if wipe:
+                self.unwiped.extend((self.page[number], pages_of(self.length[number])))
+            else:
+                self.holes.give(self.page[number], pages_of(self.length[number]))
 
     def entries_of(self, block: int) -> Iterator[int]:
         while block >= 0:
@@ -90,10 +95,11 @@ class Space:
         """The block's pages have been written."""
         first, second = self._checksum_halves
         second[block], first[block] = divmod(int.from_bytes(checksum, "little"), 1 << 64)
+        namespace, tenant = self.namespace[block], self.tenant[block]
         for number in self.entries_of(block):
             run = self.page[number], self.length[number], self.following[number]
             own_key = key if number == block else b""
-            entry = Entry(self.namespace[block], tag, parent, *run, own_key, checksum)
+            entry = Entry(namespace, tag, parent, *run, own_key, checksum, tenant)
             self.new_entries[number] = entry.pack(number, used_at)
 
     def _new_entry(self) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,15 @@ from kvstore.config.tiers import default_write_budget
 from kvstore.core.errors import ConfigError
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
-from kvstore.core.tiers import Interrupt, Outgoing, Straggler
+from kvstore.core.tiers import Interrupt, Judge, Outgoing, Straggler, serve_all
 from kvstore.core.turns import Place
 from kvstore.tiers.disk import format, limits
 from kvstore.tiers.disk.budget import Budget
 from kvstore.tiers.disk.contents import Contents
 from kvstore.tiers.disk.drive import Drive
+from kvstore.tiers.disk.erasing import Eraser
 from kvstore.tiers.disk.index import Ref
-from kvstore.tiers.disk.reading import Stored, in_jobs, start_read, verify_block
+from kvstore.tiers.disk.reading import Rejects, Stored, in_jobs, start_read, verify_block
 from kvstore.tiers.disk.writing import Writer
 from kvstore_workers.tasks import Tasks
 
@@ -53,6 +54,7 @@ class DiskTier:
             raise
         self._contents = Contents(self._drives, stats)
         self._writer = Writer(self._contents, stats)
+        self._eraser = Eraser(self._contents, self._wait_for_indexes)
         self.watchers = self._contents.watchers
         for drive in self._drives:
             self._tasks.start(self._keep(drive))
@@ -84,6 +86,10 @@ class DiskTier:
 
     def blocks_by_namespace(self) -> dict[str, int]:
         return {f"{number:016x}": count for number, count in self._contents.blocks.items()}
+
+    def bytes_by_tenant(self) -> Mapping[bytes, int]:
+        """Not a copy: it changes whenever the event loop has a turn."""
+        return self._contents.bytes_by_tenant
 
     def holds(self, namespace: Namespace, keys: Sequence[bytes]) -> list[bool]:
         return list(map(bool, self._find(namespace, keys)))
@@ -121,6 +127,7 @@ class DiskTier:
         into: Sequence[memoryview],
         report: Callable[[int, bool], None],
         interrupt: Interrupt,
+        judge: Judge = serve_all,
     ) -> list[Straggler]:
         await self._started()
         started, refs = time.monotonic(), self._find(namespace, keys)
@@ -131,10 +138,10 @@ class DiskTier:
                 stored = Stored.at(self._contents, ref)
                 by_drive.setdefault(stored.drive, []).append((at, stored, keys[at], into[at]))
         number = format.namespace_number(namespace.id)
-        jobs: dict[Drive, dict[asyncio.Future[list[Stored]], list[int]]] = {}
+        jobs: dict[Drive, dict[asyncio.Future[Rejects], list[int]]] = {}
         for drive, wanted in by_drive.items():
             for share in in_jobs(wanted, namespace.block_bytes):
-                job = start_read(drive, number, share, report, lambda: not interrupt.fired)
+                job = start_read(drive, number, share, report, judge, lambda: not interrupt.fired)
                 job.add_done_callback(partial(self._drop_bad, [each[1] for each in share]))
                 jobs.setdefault(drive, {})[job] = [each[0] for each in share]
         for drive, its_jobs in jobs.items():
@@ -145,9 +152,10 @@ class DiskTier:
         return [Straggler(positions, job) for job, positions in every_job if not job.done()]
 
     async def write(self, namespace: Namespace, blocks: Outgoing) -> dict[int, str]:
+        is_erased = self._eraser.watch()
         # A drive that is loading may have these blocks already.
         await self._wait_for_indexes()
-        return await self._writer.write(namespace, blocks)
+        return await self._writer.write(namespace, blocks, is_erased)
 
     async def namespaces(self) -> list[Namespace]:
         await self._started()
@@ -180,6 +188,16 @@ class DiskTier:
             raise failures[0]
         return erased
 
+    async def erase_tenants(self, tenants: Collection[bytes]) -> int:
+        """It goes on if the caller gives up, since half an erasure would leave blocks in use."""
+        if not (numbers := set(filter(None, map(format.tenant_number, tenants)))):
+            return 0
+        erasure = self._eraser.begin(numbers | {format.UNKNOWN})
+        await asyncio.shield(self._tasks.start(self._eraser.finish(erasure)))
+        if erasure.failures:
+            raise erasure.failures[0]
+        return erasure.removed
+
     async def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
         await self._require_every_drive()
         number = format.namespace_number(namespace_id) if namespace_id else None
@@ -200,6 +218,7 @@ class DiskTier:
         while True:
             try:
                 await self._contents.adopt(drive, await drive.load())
+                await self._eraser.catch_up(drive)
                 drive.open()
                 while True:
                     await drive.look_after()
@@ -241,18 +260,18 @@ class DiskTier:
         lacking = False if self.usable else None
         return [bool(ref) or lacking for ref in refs]
 
-    def _drop_bad(self, blocks: Sequence[Stored], job: "asyncio.Future[list[Stored]]") -> None:
+    def _drop_bad(self, blocks: Sequence[Stored], job: "asyncio.Future[Rejects]") -> None:
         """So that they can be stored again. A bad sector must not fail every read of its chain."""
         if job.cancelled():
             return
         failed = job.exception()
-        bad = [
-            each
-            for each in (blocks if failed else job.result())
-            if each.is_unchanged(self._contents)
-        ]
+        damaged, ruled_out = (blocks, []) if failed else job.result()
+        bad = [each for each in damaged if each.is_unchanged(self._contents)]
         for stored in bad:
             self._contents.remove(stored.ref)
+        for stored in ruled_out:
+            if stored.is_unchanged(self._contents):
+                self._contents.remove(stored.ref, evicted_at=0, wipe=True)
         if failed:
             self._stats.disk["errors"] += 1
             log.warning("the disk at %s failed a read: %s", blocks[0].drive.shown, failed)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,6 +25,8 @@ _JOB_BYTES = 8 << 20
 class _Progress:
     # Each block stays here, with its cause, until a drive has it.
     unwritten: dict[int, str]
+    # Whether a tenant has been erased since the write began. Its blocks then count as written.
+    is_erased: Callable[[int], bool]
     # The caller then reuses the blocks' memory, so a job that ends later may have written others.
     has_ended: bool = False
 
@@ -36,15 +38,18 @@ class Writer:
         self._placing = asyncio.Lock()
         self._pages_in_flight = 0
 
-    async def write(self, namespace: Namespace, blocks: Outgoing) -> dict[int, str]:
-        progress = _Progress(unwritten := dict.fromkeys(range(len(blocks.keys)), DISK_FAILED))
+    async def write(
+        self, namespace: Namespace, blocks: Outgoing, is_erased: Callable[[int], bool]
+    ) -> dict[int, str]:
+        unwritten = dict.fromkeys(range(len(blocks.keys)), DISK_FAILED)
+        progress = _Progress(unwritten, is_erased)
         jobs: dict[Drive, list[asyncio.Future[list[bytes]]]] = {each: [] for each in self._drives}
         started, pages = time.monotonic(), format.pages_of(namespace.block_bytes)
         async with self._placing:
             for start in range(0, len(blocks.keys), JOB_BLOCKS):
                 positions = range(start, min(start + JOB_BLOCKS, len(blocks.keys)))
                 await self._prepare(len(positions) * pages)
-                for drive, placed in self._place(namespace, blocks, positions, unwritten).items():
+                for drive, placed in self._place(namespace, blocks, positions, progress).items():
                     for share in in_jobs(placed, namespace.block_bytes, _JOB_BYTES):
                         jobs[drive].append(self._start(drive, namespace, blocks, share, progress))
         for drive, its_jobs in jobs.items():
@@ -75,7 +80,7 @@ class Writer:
                 await drive.writers.finish(drive.writers.jobs)
 
     def _place(
-        self, namespace: Namespace, blocks: Outgoing, positions: range, unwritten: dict[int, str]
+        self, namespace: Namespace, blocks: Outgoing, positions: range, progress: _Progress
     ) -> dict[Drive, list[tuple[int, Placed]]]:
         contents, number = self._contents, format.namespace_number(namespace.id)
         tags = format.tags_of(number, (blocks.keys[at] for at in positions))
@@ -83,8 +88,13 @@ class Writer:
         # A drive that has never had room is full, which may pass.
         drives = [each for each in self._drives if each.writable and each.space.pages]
         by_drive: dict[Drive, list[tuple[int, Placed]]] = {}
+        unwritten = progress.unwritten
         for at, tag, parent in zip(positions, tags, parents, strict=True):
-            if (ref := contents.index.find(tag)) and contents.locate(ref)[0].readable:
+            tenant = format.tenant_number(blocks.tenants[at]) if blocks.tenants else 0
+            if progress.is_erased(tenant):
+                del unwritten[at]
+            elif (ref := contents.index.find(tag)) and contents.locate(ref)[0].readable:
+                contents.learn_tenant(ref, blocks.keys[at], tenant)
                 del unwritten[at]
             elif len(blocks.keys[at]) > format.MAX_KEY_BYTES or not blocks.keys[at]:
                 unwritten[at] = NO_ROOM
@@ -92,7 +102,7 @@ class Writer:
                 parent = parent if blocks.parents[at] and parent != tag else 0
                 is_promising = partial(blocks.is_promising, at)
                 placed = contents.place(
-                    drives, number, namespace.block_bytes, tag, parent, is_promising
+                    drives, number, tenant, namespace.block_bytes, tag, parent, is_promising
                 )
                 if isinstance(placed, str):
                     unwritten[at] = placed
@@ -119,15 +129,21 @@ class Writer:
             write_blocks(descriptor, sources, drive.writers.note_progress)
             return checksums
 
+        def is_erased(placed: Placed) -> bool:
+            return progress.is_erased(drive.space.tenant[placed.entry])
+
         def on_done(job: "asyncio.Future[list[bytes]]") -> None:
             self._pages_in_flight -= pages
             was_written = drive.note_write(job)
             if not was_written or progress.has_ended:
                 for _, placed in share:
-                    self._contents.cancel(placed, was_written)
+                    self._contents.cancel(placed, was_written, wipe=is_erased(placed))
                 return
             for (at, placed), checksum in zip(share, job.result(), strict=True):
-                self._contents.enter(placed, blocks.keys[at], checksum)
+                if is_erased(placed):
+                    self._contents.cancel(placed, was_written, wipe=True)
+                else:
+                    self._contents.enter(placed, blocks.keys[at], checksum)
                 del progress.unwritten[at]
             self._stats.disk["written_bytes"] += len(share) * namespace.block_bytes
 
