@@ -13,7 +13,7 @@ from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
-from kvstore.core.session import Forget, Forgotten, Hits, Identity, Order, Shard
+from kvstore.core.session import OLDER_RELEASE, Forget, Forgotten, Hits, Identity, Order, Shard
 from kvstore.core.tenants import stated_tenant
 from kvstore.core.text import printable
 from kvstore.core.version import __version__
@@ -419,7 +419,7 @@ class Link:
                 lambda done: send(forgotten_blocks=done.blocks, refusal=done.refusal),
             )
         else:
-            send(refusal="runs an older kvstore")
+            send(refusal=OLDER_RELEASE)
 
     def _count_device(self, joined: bytes, size: int) -> None:
         count, now, began = 0, time.monotonic(), time.thread_time()

@@ -62,6 +62,12 @@ class Forget:
     erasures: Mapping[str, bytes] = field(default_factory=dict)
 
 
+# The refusal that stands for an engine's answer when the question could not be sent.
+NOT_RESPONDING = "is not responding"
+# Engines that were released before a question existed answer it so.
+OLDER_RELEASE = "runs an older kvstore"
+
+
 class Forgotten(NamedTuple):
     blocks: int = 0
     # Why some may be left, in words that follow the engine's name.

@@ -142,6 +142,40 @@ class LocalTier(LowerTier, Protocol):
     def blocks_by_namespace(self) -> dict[str, int]: ...
 
 
+class Board(Protocol):
+    """Named sets of small JSON records, which all the nodes of a fleet see.
+
+    Calls raise UnavailableError, or AccessError if trying again will not help.
+    """
+
+    async def versions(self, names: Sequence[str]) -> list[str]:
+        """Each changes whenever its set does. That of a set which is missing is empty."""
+
+    async def read(self, name: str) -> tuple[str, dict[str, Any]]:
+        """A set's version and its records."""
+
+    async def post(self, name: str, records: Mapping[str, Any]) -> None:
+        """Add or replace these records. None removes one."""
+
+
+class SharedTier(LowerTier, Protocol):
+    """A lower tier that other nodes use too."""
+
+    board: Board
+
+    async def census(self) -> tuple[dict[str, dict[str, float]], bool]:
+        """NamespaceStatus's `remote_` fields but the bytes, by id, and whether from a sample."""
+
+
+class Erasures(Protocol):
+    """What the workers need of `node/erased.py`, which explains each member."""
+
+    moment: int
+
+    def is_void(self, tenant: bytes, since: int) -> bool: ...
+    def judge(self, level: str, asker: bytes, stored: bytes) -> Ruling: ...
+
+
 class Interrupt:
     """Lets the event loop cut short a read that nobody wants any more."""
 

@@ -55,6 +55,13 @@ class Lockstep:
         start = waiting.start if waiting else 0
         return range(start, start + self._agreed.get(request_id, 0) if waiting else 0)
 
+    def sources(self, request_id: str, count: int) -> dict[str, int]:
+        """Which tiers this rank had the last so many keys of its hit from."""
+        waiting = self._admission.get(request_id)
+        below = min(waiting.from_remote, count) if waiting else 0
+        disk = min(waiting.from_disk, below) if waiting else 0
+        return {"host": count - below, "disk": disk, "remote": below - disk}
+
     def take(self, request_id: str) -> Waiting:
         """The request is loading. Give the result to `release` afterwards."""
         del self._agreed[request_id]

@@ -92,6 +92,12 @@ class LockstepStore:
     def can_save(self) -> bool:
         return self.core.attachment.mode is Mode.ON and bool(self.core.attachment.link)
 
+    @property
+    def destination(self) -> object:
+        """When it changes, what was saved before may no longer be found."""
+        link = self.core.attachment.last_link
+        return link and link.boot_id, self.core.identity.namespaces
+
     def follow_weights(self) -> None:
         """Move to the namespaces of the weights' present name. Not between a hit and its load."""
         if self._weights_fields is not (fields := self._weights.fields):

@@ -1,37 +1,55 @@
 """What operators do to a running service."""
 
 import asyncio
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-from kvstore.core.errors import ConflictError, LimitError, NotFoundError, UnavailableError
-from kvstore.core.index import Block, Table
+from kvstore.core.errors import ConflictError, KVStoreError, NotFoundError, UnavailableError
+from kvstore.core.index import Table
 from kvstore.core.keys import Span
-from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
+from kvstore.core.session import OLDER_RELEASE
 from kvstore.core.text import check_name
 from kvstore.core.tiers import LowerTier
-from kvstore.core.turns import Callers, Place
+from kvstore.node import pins
 from kvstore.node.engines import Engine, Target
-from kvstore.node.fetch import Query
-from kvstore.node.hint import Hint
+from kvstore.node.fleet import Fleet
+from kvstore.node.forgetting import gather_answers
+from kvstore.node.holds import PinTerms
 from kvstore.node.node import Node
 from kvstore.node.status import describe_pin
 from kvstore.node.targets import find_namespace
 
 log = logging.getLogger(__name__)
 
-_MAX_PIN_SECONDS = 366 * 86400
-_MAX_PINS = 4096
 _BAD_KEYS_NAMED = 100
 _NAMING_SECONDS = 10.0
+_CLEARING_SECONDS = 5.0
+# For a namespace whose description a tier has lost. Clients expect these two fields.
+_NO_DESCRIPTION = {"model": "", "block_size": ""}
 _SETTING_OF = {"disk": "disk_path", "remote": "redis_url"}
 
 
-async def list_namespaces(node: Node) -> list[dict[str, Any]]:
+async def list_namespaces(node: Node, measure_remote: bool) -> dict[str, Any]:
+    """As a ListNamespacesResponse's fields."""
+    listed = {each["id"]: each for each in await _describe_namespaces(node)}
+    reply: dict[str, Any] = {}
+    try:
+        if measure_remote and node.lower.remote:
+            found, reply["remote_is_estimate"] = await node.lower.remote.census()
+            for name, fields in found.items():
+                entry = listed.setdefault(name, {"id": name, "fields": _NO_DESCRIPTION})
+                size = int(entry["fields"].get("block_bytes", 0))
+                entry |= fields | {"remote_bytes": fields["remote_blocks"] * size}
+    except UnavailableError as error:
+        reply["remote_problem"] = str(error)
+    return reply | {"namespaces": list(listed.values())}
+
+
+async def _describe_namespaces(node: Node) -> list[dict[str, Any]]:
     disk, remote = node.lower.disk, node.lower.remote
     in_remote = set(await remote.namespaces() if remote else ())
     known = {*in_remote, *(await disk.namespaces() if disk else ())}
@@ -53,43 +71,43 @@ async def list_namespaces(node: Node) -> list[dict[str, Any]]:
                 "engines": [engine.name for engine in engines if namespace in engine.namespaces],
             }
         )
-    # The disk has lost these descriptions, or had no room for them. Clients expect the two fields.
-    blank = {"model": "", "block_size": ""}
     return listed + [
-        {"id": name, "fields": blank, "disk_blocks": count} for name, count in disk_blocks.items()
+        {"id": name, "fields": _NO_DESCRIPTION, "disk_blocks": count}
+        for name, count in disk_blocks.items()
     ]
 
 
 async def pin(
-    node: Node, target: Target, span: Span, lifetime: float, timeout: float
+    node: Node, fleet: Fleet | None, target: Target, span: Span, terms: PinTerms, timeout: float
 ) -> dict[str, Any]:
-    if not 0 < lifetime <= _MAX_PIN_SECONDS:
-        raise ValueError(f"a pin's lifetime is over 0 and at most a year, not {lifetime} s")
-    if not span.keys:
-        raise ValueError(f"the prompt is shorter than a block, {target.recipe.block_size} tokens")
-    if node.mode is Mode.OFF:
-        raise ConflictError("the service's mode is off, so nothing can be pinned: turn it on first")
-    if len(node.holds.pins) >= _MAX_PINS:
-        raise LimitError(f"there are {_MAX_PINS} pins already: unpin some")
-    ids = "".join(namespace.id for namespace in target.namespaces)
-    name = hashlib.sha256(ids.encode() + span.keys[-1]).hexdigest()[:12]
-    size = sum(len(each.reach.needed(len(span))) * each.slot_bytes for each in target.namespaces)
-    node.holds.check_pin(name, size)
-
-    def keep(chains: Sequence[Sequence[Block]]) -> None:
-        if any(chains):  # Otherwise an earlier pin of this prompt stays as it is.
-            node.holds.add_pin(name, chains, lifetime)
-
-    hint = Hint(node, name, Query(target, span, Place(party=Callers.HINTS), timeout), keep)
-    await hint.run()
-    if not hint.state.num_blocks:
-        raise NotFoundError(f"no block of the prompt could be had ({hint.state.reason}) to pin")
-    pinned = describe_pin(name, node.holds.pins[name])
-    return {"pin": pinned, "total_blocks": len(span), "reason": hint.state.reason}
+    """Pinning a prompt again renews its pin, which keeps its label and stays the fleet's."""
+    name = pins.pin_id(target, span)
+    held = node.holds.pins.get(name)
+    if earlier := node.holds.fleet_pins.get(name) or (held and held.terms):
+        terms = replace(
+            terms, label=terms.label or earlier.label, fleet=terms.fleet or earlier.fleet
+        )
+    if terms.fleet and not fleet:
+        raise ConflictError("a fleet's pin is recorded in Redis, and this service has no redis_url")
+    if terms.fleet and fleet:
+        fleet.pins.check(name, target)
+    state = await pins.hold(node, name, target, span, terms, timeout)
+    described = describe_pin(node, name, terms)
+    try:
+        if terms.fleet and fleet:
+            await fleet.pins.add(name, target, span, terms, state.num_blocks)
+    except KVStoreError:
+        node.holds.drop_pin(name)
+        raise
+    return {"pin": described, "total_blocks": len(span), "reason": state.reason}
 
 
-def unpin(node: Node, name: str) -> None:
-    if not node.holds.drop_pin(name):
+async def unpin(node: Node, fleet: Fleet | None, name: str) -> None:
+    if fleet and name not in node.holds.pins:
+        await fleet.sync()  # Another node may have just recorded it.
+    if fleet and name in fleet.pins:
+        await fleet.pins.remove(name)
+    elif not node.holds.drop_pin(name):
         raise NotFoundError(f"there is no pin {name!r}: `kvstore status` lists them")
 
 
@@ -113,7 +131,7 @@ async def name_weights(node: Node, engines: Sequence[Engine], name: str) -> None
         raise ConflictError(f"engine {'. Engine '.join(problems)}{others}")
 
 
-async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) -> dict[str, int]:
+async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) -> dict[str, Any]:
     """From the bottom up, so that no tier is refilled from one that is still to be cleared."""
     await _check_exists(node, namespace_id)
 
@@ -136,23 +154,29 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
         except UnavailableError as error:  # A dead drive must not keep a suspect cache alive.
             disk_failure = error
         blocks = _clear_host(node, concerns) if "host" in tiers else 0
-        engines = [each for each in node.engines.by_name.values() if each.has_device_pool]
-        ranks = [rank for engine in engines for rank in engine.ranks.values()]
-        pools = [
-            rank for rank in ranks if "device" in tiers and any(map(concerns, rank.namespaces))
-        ]
-        for rank in pools:
-            rank.control.clear_pool()
+        every = node.engines.by_name.values() if "device" in tiers else ()
+        devices = await _clear_devices(node, [x for x in every if any(map(concerns, x.namespaces))])
     if disk_failure:
         raise UnavailableError(f"{disk_failure}. All else is cleared: repeat this once it works")
-    cleared = {
-        "device_pools": len(pools),
-        "host_blocks": blocks,
-        "disk_blocks": on_disk,
-        "remote_values": values,
-    }
+    cleared = devices | {"host_blocks": blocks, "disk_blocks": on_disk, "remote_values": values}
     log.info("cleared %s: %s", namespace_id or "every namespace", cleared)
     return cleared
+
+
+async def _clear_devices(node: Node, engines: Sequence[Engine]) -> dict[str, Any]:
+    answers = node.forgetting.tell_to_clear(engine.name for engine in engines)
+    blocks, refusals = await gather_answers(answers, _CLEARING_SECONDS)
+    for engine in engines:
+        # A Store of an earlier release knows only this notice, and does not answer it.
+        if engine.has_device_pool and refusals.get(engine.name) == OLDER_RELEASE:
+            del refusals[engine.name]
+            for rank in engine.ranks.values():
+                rank.control.clear_pool()
+    return {
+        "device_pools": sum(len(each.ranks) for each in engines if each.name not in refusals),
+        "device_blocks": blocks,
+        "unreached": [f"engine {name!r} {refusal}" for name, refusal in refusals.items()],
+    }
 
 
 async def _clear_lower(node: Node, tier: LowerTier, namespace_id: str | None) -> int:

@@ -14,6 +14,7 @@ from kvstore.core.stats import Stats
 from kvstore.core.tiers import HostMemory
 from kvstore.core.turns import Place, Seats
 from kvstore.node.engines import Target
+from kvstore.node.erased import Erased
 from kvstore.node.survey import Survey, reaches_of
 from kvstore_workers.prefetch import Chain, Prefetcher
 from kvstore_workers.stack import Stack
@@ -42,6 +43,7 @@ class Fetcher:
     writer: Writers | None
     stats: Stats
     seats: "Seats[Fetch]"
+    erased: Erased
     # While it is false, every fetch is a miss.
     enabled: bool = True
 
@@ -84,9 +86,9 @@ class Fetch:
         A `streaming` holder releases blocks as it goes.
         """
         fetcher, self._streaming = self._fetcher, streaming
-        self._open_chains(len(self.span) if self._grows and fetcher.enabled else 0)
+        self._open_chains(len(self.span) if self._grows and self._is_enabled else 0)
         is_private = any(namespace.private for namespace in self.reaches)
-        if not fetcher.enabled:
+        if not self._is_enabled:
             self.stop(Reason.MISS)
         elif self.num_blocks == len(self.span) or (survey := self._survey()).is_whole:
             self.stop(Reason.COMPLETE)
@@ -131,7 +133,7 @@ class Fetch:
         if not self._grows:
             # A window that lacks a block is of no use, but host memory may have an earlier one.
             if not self._goal or any(len(each.blocks) < len(each.span) for each in self.chains):
-                self._open_chains(self._survey().hit if fetcher.enabled else 0)
+                self._open_chains(self._survey().hit if self._is_enabled else 0)
             self.num_blocks = self._goal
         for chain in self.chains:
             fetcher.prefetcher.stop(chain)
@@ -147,6 +149,10 @@ class Fetch:
     def release(self) -> None:
         self.stop(Reason.CANCELLED)
         self._replace_chains([])
+
+    @property
+    def _is_enabled(self) -> bool:
+        return self._fetcher.enabled and not self._fetcher.erased.is_blocked(self.span.tenant)
 
     def _keys_from(self, *tiers: str) -> int:
         hit, most = self.num_blocks, 0

@@ -1,6 +1,7 @@
 """Pins that end by time: those of hints, which give way, and those of operators, which do not."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,11 +16,25 @@ from kvstore.core.tiers import HostMemory
 Chains = Sequence[Sequence[Block]]
 
 
+@dataclass(frozen=True)
+class PinTerms:
+    # In time.time(), since a fleet's pin ends at one time on every node.
+    until: float
+    label: str
+    total_blocks: int
+    fleet: bool = False
+
+
 @dataclass
 class Pin:
     chains: Chains
     size: int
     expiry: asyncio.TimerHandle
+    terms: PinTerms
+
+    @property
+    def num_blocks(self) -> int:
+        return max(map(len, self.chains))
 
 
 class Holds:
@@ -31,6 +46,8 @@ class Holds:
         self.hints = KeptHints(self._after, self._count_hint)
         self._hinted: dict[str, Chains] = {}
         self.pins: dict[str, Pin] = {}
+        # Those that this node should hold, whether or not it does yet.
+        self.fleet_pins: dict[str, PinTerms] = {}
         self._size = 0
 
     def add_hint(self, name: str, chains: Chains, seconds: float) -> None:
@@ -43,11 +60,12 @@ class Holds:
             keys = [block.key for chain in heads for block in chain[-2:]]
             self.hints.keep(name, keys, seconds, lambda: self._release(self._hinted.pop(name)))
 
-    def add_pin(self, name: str, chains: Chains, seconds: float) -> None:
+    def add_pin(self, name: str, chains: Chains, terms: PinTerms) -> None:
         self.check_pin(name, size := _size_of(chains))
         self.drop_pin(name)
         self._hold(chains)
-        self.pins[name] = Pin(chains, size, self._after(seconds, self.drop_pin, name))
+        expiry = self._after(terms.until - time.time(), self.drop_pin, name)
+        self.pins[name] = Pin(chains, size, expiry, terms)
 
     def check_pin(self, name: str, size: int) -> None:
         pinned = sum(pin.size for other, pin in self.pins.items() if other != name)
@@ -96,7 +114,7 @@ class Holds:
 
 
 def is_cleared(chains: Chains) -> bool:
-    return any(chain[-1].table is None for chain in chains if chain)
+    return any(chain[0].table is None or chain[-1].table is None for chain in chains if chain)
 
 
 def _size_of(chains: Chains) -> int:

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
@@ -20,7 +21,9 @@ from kvstore.core.stats import Stats
 from kvstore.core.text import format_size
 from kvstore.core.turns import Callers, Party, Place, Seats
 from kvstore.node.engines import Engines
+from kvstore.node.erased import Erased
 from kvstore.node.fetch import Fetch, Fetcher
+from kvstore.node.forgetting import Forgetting
 from kvstore.node.holds import Holds
 from kvstore.node.recorder import Recorder
 from kvstore.node.reservation import MAX_KEYS, Reservation, batch_blocks
@@ -53,19 +56,28 @@ class Node:
         self.started = time.monotonic()
         self.mode = Mode.ON
         self.stats = stats = Stats()
-        self.engines = Engines()
+        self.name = config.node_name or os.uname().nodename
+        self.engines, self.erased = Engines(), Erased()
+        self.forgetting = Forgetting(self.engines, self.erased)
+        # The next two are for its Fleet, if it has a Redis.
+        self.heard_of_erasures_at: float | None = None
+        self.before_exit: list[Callable[[], Awaitable[None]]] = []
         self._recorder = config.trace_file and Recorder(config.trace_file, config.max_trace_size)
         self.lower = open_lower(config, stats)
         self.host = HostTier(size, stats, config.eviction_policy, quotas_of(config))
         cap = config.max_write_queue or size // 4
         self.writer = (
-            Writers(self.host, self.lower, stats, cap, self._is_paused)
+            Writers(
+                self.host, self.lower, stats, cap, self._is_paused, lambda: self.erased.may_write()
+            )
             if self.lower.tiers
             else None
         )
-        prefetcher = Prefetcher(self.host, self.lower, stats, self._writes_hold_room)
+        prefetcher = Prefetcher(self.host, self.lower, stats, self._writes_hold_room, self.erased)
         self.tasks, self.seats = prefetcher.tasks, Seats[Fetch](config.max_prefetches)
-        self.fetcher = Fetcher(self.host, self.lower, prefetcher, self.writer, stats, self.seats)
+        self.fetcher = Fetcher(
+            self.host, self.lower, prefetcher, self.writer, stats, self.seats, self.erased
+        )
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
         self.returns = Returns(self.host, stats)
         self._reservations: WeakSet[Reservation] = WeakSet()
@@ -132,7 +144,7 @@ class Node:
         timeout: float,
         party: Party = Callers.LOOKUPS,
     ) -> Hits:
-        if self.mode is Mode.OFF:
+        if self.mode is Mode.OFF or self.erased.is_blocked(span.tenant):
             return Hits(0, 0, 0)
         started, reaches, place = time.monotonic(), reaches_of(namespaces), Place(party=party)
         survey = Survey(self.host, reaches, span)
@@ -196,11 +208,15 @@ class Node:
         earlier.successor = self._reserve_now(namespace, span, writer, ahead=True)
         return earlier.successor
 
+    def void_saves(self, concerns: Callable[[Reservation], bool]) -> None:
+        """Those that have begun are discarded when they are committed."""
+        for reservation in self._reservations:
+            reservation.stale |= concerns(reservation)
+
     @contextmanager
     def saves_paused(self, concerns: Callable[[Namespace], bool]) -> Iterator[None]:
         """Refuse these namespaces' saves, and void those that have begun."""
-        for reservation in self._reservations:
-            reservation.stale |= concerns(reservation.namespace)
+        self.void_saves(lambda reservation: concerns(reservation.namespace))
         self._pauses.append(concerns)
         try:
             yield
@@ -239,6 +255,8 @@ class Node:
             for tier, writer in self.writer.of.items():
                 if left := writer.unwritten_blocks:
                     log.warning("%d blocks were not written to %s before stopping", left, tier.name)
+        for finish in self.before_exit:
+            await finish()
 
     def close(self) -> None:
         self.lower.close()
@@ -255,6 +273,8 @@ class Node:
         self, namespace: Namespace, span: Span, writer: Writers | None, ahead: bool = False
     ) -> Reservation | None:
         if self.mode is not Mode.ON or self.host.sealed or self._is_paused(namespace):
+            return None
+        if self.erased.is_blocked(span.tenant):
             return None
         reservation = Reservation(self.host, writer, namespace, span, ahead)
         self._reservations.add(reservation)

@@ -140,9 +140,11 @@ class Session:
         self, lease_id: int, namespace: Namespace, span: Span, follows: int = 0
     ) -> "asyncio.Future[Reservation | None]":
         self._check_new(lease_id, span)
-        if earlier := self._reservations.get(follows):
+        may_save = self._node.forgetting.may_save(self.engine_name, span.tenant)
+        if (earlier := self._reservations.get(follows)) or not may_save:
             # At once, since the earlier one's commit may be the very next message.
-            if reservation := self._node.reserve_ahead(earlier, span):
+            reservation = self._node.reserve_ahead(earlier, span) if earlier and may_save else None
+            if reservation:
                 self._reservations[lease_id] = reservation
             answer = asyncio.get_running_loop().create_future()
             answer.set_result(reservation)
@@ -207,8 +209,11 @@ class Session:
             log.info("engine %r detached rank %d", self.engine_name, self._member[1].number)
 
     async def _reserve(self, lease_id: int, namespace: Namespace, span: Span) -> Reservation | None:
+        moment = self._node.erased.moment
         reservation = await self._node.reserve(namespace, span)
-        if reservation and lease_id in self._reservations:
+        # An erasure may have come and gone during the wait.
+        is_void = self._node.erased.is_void(span.tenant, moment)
+        if reservation and lease_id in self._reservations and not is_void:
             self._reservations[lease_id] = reservation
             return reservation
         self._reservations.pop(lease_id, None)

@@ -1,15 +1,19 @@
 """A snapshot of the service as plain data, in the shape of StatusResponse."""
 
-import asyncio
+import heapq
 import time
 from typing import Any
 
+from kvstore.config.tiers import quotas_of
 from kvstore.core.results import Reason
-from kvstore.core.stats import DISK_DROP_CAUSES, DROP_CAUSES, TIER_COUNTS, TIER_GAUGES
+from kvstore.core.stats import DISK_DROP_CAUSES, DROP_CAUSES, SOURCES, TIER_COUNTS, TIER_GAUGES
+from kvstore.core.tenants import tenant_name
 from kvstore.core.version import __version__
 from kvstore.node.engines import Engine
-from kvstore.node.holds import Pin
+from kvstore.node.holds import PinTerms
 from kvstore.node.node import Node
+
+_TENANTS_LISTED = 100
 
 
 def snapshot(node: Node) -> dict[str, Any]:
@@ -22,6 +26,7 @@ def snapshot(node: Node) -> dict[str, Any]:
         "pinned_bytes": host.index.pinned_size,
         "blocks": sum(len(table.blocks) for table in host.tables.values()),
     }
+    pins = {name: pin.terms for name, pin in node.holds.pins.items()} | node.holds.fleet_pins
     return {
         "version": __version__,
         "boot_id": node.boot_id,
@@ -37,6 +42,7 @@ def snapshot(node: Node) -> dict[str, Any]:
             "running": len(node.seats.seated),
             "outcomes": {reason.value: stats.outcomes[reason] for reason in Reason},
             "wasted": stats.wasted_prefetches,
+            "used": stats.used_prefetches,
         },
         "writes": {
             "queued_bytes": writer.lowest.queued_bytes if writer else 0,
@@ -50,7 +56,13 @@ def snapshot(node: Node) -> dict[str, Any]:
             "ignored": stats.advice["ignored"],
         },
         "engines": describe_engines(node),
-        "pins": [describe_pin(name, pin) for name, pin in node.holds.pins.items()],
+        "pins": [describe_pin(node, name, terms) for name, terms in pins.items()],
+        "savings": {
+            "prompt_tokens": {source: stats.savings.tokens[source] for source in SOURCES},
+            "saved_seconds": dict(stats.savings.seconds),
+        },
+        "node_name": node.name,
+        **_describe_tenants(node),
     }
 
 
@@ -58,13 +70,44 @@ def describe_engines(node: Node) -> list[dict[str, Any]]:
     return [_describe_engine(node, engine) for _, engine in sorted(node.engines.by_name.items())]
 
 
-def describe_pin(name: str, pin: Pin) -> dict[str, Any]:
+def describe_pin(node: Node, name: str, terms: PinTerms) -> dict[str, Any]:
+    held = node.holds.pins.get(name)
     return {
         "id": name,
-        "num_blocks": max(map(len, pin.chains)),
-        "size_bytes": pin.size,
-        "seconds_left": max(pin.expiry.when() - asyncio.get_running_loop().time(), 0),
+        "num_blocks": held.num_blocks if held else 0,
+        "size_bytes": held.size if held else 0,
+        "seconds_left": max(terms.until - time.time(), 0),
+        "label": terms.label,
+        "fleet": terms.fleet,
+        "total_blocks": terms.total_blocks,
     }
+
+
+def _describe_tenants(node: Node) -> dict[str, Any]:
+    in_host, tokens = node.host.index.size_of_tenant, node.stats.savings.by_tenant
+    on_disk = node.lower.disk.bytes_by_tenant() if node.lower.disk else {}
+    every, quotas = {*in_host, *on_disk, *tokens}, quotas_of(node.config)
+
+    def weight(tenant: bytes) -> tuple[int, int]:
+        size = in_host.get(tenant, 0) + on_disk.get(tenant, 0)
+        return size, tokens[tenant].total() if tenant in tokens else 0
+
+    listed = [
+        {
+            "id": tenant_name(tenant),
+            "host_bytes": in_host.get(tenant, 0),
+            "disk_bytes": on_disk.get(tenant, 0),
+            "share": quotas.share_of(tenant) if quotas else 0,
+            "prompt_tokens": dict(tokens.get(tenant, {})),
+        }
+        for tenant in heapq.nlargest(_TENANTS_LISTED, every, key=weight)
+    ]
+    heard = node.heard_of_erasures_at
+    erasures = {
+        "unfinished": sorted(map(tenant_name, node.erased.unfinished))[:_TENANTS_LISTED],
+        "behind_seconds": 0 if heard is None else time.monotonic() - heard,
+    }
+    return {"tenants": listed, "num_tenants": len(every), "erasures": erasures}
 
 
 def _describe_disk(node: Node) -> dict[str, Any]:

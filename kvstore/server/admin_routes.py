@@ -1,14 +1,20 @@
 """AdminService: what operators call."""
 
 import asyncio
+import time
 from typing import Any
 
 from kvstore.core.checks import result
 from kvstore.core.mode import Mode
+from kvstore.core.tenants import parse_tenant, tenant_name, tenant_of
 from kvstore.core.text import check_name
 from kvstore.node import admin
+from kvstore.node.erase import Eraser
 from kvstore.node.explain import explain
+from kvstore.node.fleet import Fleet
+from kvstore.node.holds import PinTerms
 from kvstore.node.node import Node
+from kvstore.node.pins import check_terms
 from kvstore.node.status import snapshot
 from kvstore.server import doctor
 from kvstore.server.routes import read_chain, read_target, read_timeout
@@ -19,21 +25,27 @@ from kvstore.wire import convert
 class AdminRoutes:
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._fleet = Fleet(node, node.lower.remote.board) if node.lower.remote else None
+        self._eraser = Eraser(node, self._fleet)
 
     async def ListNamespaces(self, request: Any, _: Any) -> pb.ListNamespacesResponse:
-        return pb.ListNamespacesResponse(namespaces=await admin.list_namespaces(self._node))
+        listed = await admin.list_namespaces(self._node, request.measure_remote)
+        return pb.ListNamespacesResponse(**listed)
 
     async def Pin(self, request: pb.PinRequest, _: Any) -> pb.PinResponse:
         timeout = read_timeout(request, self._node.config.prefetch_timeout)
         target, span = await read_chain(self._node, request)
+        check_terms(request.lifetime_seconds, request.label)
+        until = time.time() + request.lifetime_seconds
+        terms = PinTerms(until, request.label, len(span), request.fleet)
         # Shielded, so that a caller who hangs up leaves no fetch without its release.
         pinned = await asyncio.shield(
-            admin.pin(self._node, target, span, request.lifetime_seconds, timeout)
+            admin.pin(self._node, self._fleet, target, span, terms, timeout)
         )
         return pb.PinResponse(**pinned | {"reason": convert.REASON_TO_WIRE[pinned["reason"]]})
 
     async def Unpin(self, request: pb.UnpinRequest, _: Any) -> pb.UnpinResponse:
-        admin.unpin(self._node, request.id)
+        await admin.unpin(self._node, self._fleet, request.id)
         return pb.UnpinResponse()
 
     async def Clear(self, request: pb.ClearRequest, _: Any) -> pb.ClearResponse:
@@ -45,6 +57,12 @@ class AdminRoutes:
         return pb.ClearResponse(
             **await admin.clear(self._node, request.namespace_id or None, tiers)
         )
+
+    async def Erase(self, request: pb.EraseRequest, _: Any) -> pb.EraseResponse:
+        if not (request.salt or request.tenant_id):
+            raise ValueError("give the tenant's salt or its id")
+        tenant = tenant_of(request.salt) or parse_tenant(request.tenant_id)
+        return pb.EraseResponse(**await self._eraser.start(tenant))
 
     async def SetMode(self, request: pb.SetModeRequest, _: Any) -> pb.SetModeResponse:
         if request.mode not in convert.MODE_FROM_WIRE:
@@ -86,6 +104,9 @@ class AdminRoutes:
             if not engine.is_whole:
                 finding = f"{engine.name} has {len(engine.ranks)} of {engine.num_ranks} ranks"
                 checks.append(result("engine", finding, "Attach every rank here."))
+        for tenant in node.erased.unfinished:
+            finding = f"that of tenant {tenant_name(tenant)} has not finished, so it has no cache"
+            checks.append(result("erasure", finding, "If it stays so, run `kvstore erase` again."))
         if node.lower.disk:
             checks += doctor.check_disk_traffic(snapshot(node)["disk_health"])
         if node.lower.remote and (problem := node.lower.remote.status()["problem"]):

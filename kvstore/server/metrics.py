@@ -1,4 +1,4 @@
-"""Prometheus metrics. Labels come from fixed sets, never from what callers send."""
+"""Prometheus metrics. Labels come from fixed sets, or are digests of the largest tenants' salts."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 # Under the timeout of the chart's probes, so that they get the reason.
 _LOOP_PATIENCE = 4
+# Where every user has a salt, more would flood Prometheus with series.
+_TENANTS_WITH_SERIES = 20
 _TIER_HELP = {
     "queried_blocks": "Blocks that prefetches asked a tier for.",
     "hit_blocks": "Blocks that a tier supplied.",
@@ -83,8 +85,11 @@ class _NodeCollector(Collector):
         if "url" in redis:
             gauges.append(("redis_up", "1 if Redis answers.", redis["healthy"]))
             gauges.append(("redis_round_trip_seconds", "The last.", redis["round_trip_seconds"]))
+            behind = status["erasures"]["behind_seconds"]
+            gauges.append(("erasures_behind_seconds", "Since they were last read.", behind))
         for name, text, level in gauges:
             yield GaugeMetricFamily(f"kvstore_{name}", text, level)
+        yield from _saving_metrics(status)
         if "disk" in status:
             yield from _disk_metrics(status["disk_health"])
         labels = self._node.config.metrics_info() | {"host_memory": str(self._node.host.size)}
@@ -92,6 +97,25 @@ class _NodeCollector(Collector):
         yield InfoMetricFamily(
             "kvstore_config", "Settings.", settings | {"version": status["version"]}
         )
+
+
+def _saving_metrics(status: dict[str, Any]) -> Iterator[Metric]:
+    savings, text = status["savings"], "Requests' prompt tokens, by where they came from."
+    yield _family("prompt_tokens", text, savings["prompt_tokens"], "source", True)
+    text = "Prefill time saved, at the engines' measured rates."
+    yield _family("prefill_saved_seconds", text, savings["saved_seconds"], "source", True)
+    hints = {outcome: status["prefetches"][outcome] for outcome in ("used", "wasted")}
+    yield _family("hints", "Routers' hints, by whether their request came.", hints, "outcome", True)
+    text = "Bytes that the largest tenants take."
+    used = GaugeMetricFamily("kvstore_tenant_used_bytes", text, labels=["tenant", "tier"])
+    text = "The largest tenants' prompt tokens, by where they came from."
+    tokens = CounterMetricFamily("kvstore_tenant_prompt_tokens", text, labels=["tenant", "source"])
+    for tenant in status["tenants"][:_TENANTS_WITH_SERIES]:
+        for tier in ("host", "disk") if "disk" in status else ("host",):
+            used.add_metric([tenant["id"], tier], tenant[f"{tier}_bytes"])
+        for source, count in tenant["prompt_tokens"].items():
+            tokens.add_metric([tenant["id"], source], count)
+    yield from (used, tokens)
 
 
 def _disk_metrics(disk: dict[str, Any]) -> Iterator[Metric]:

@@ -15,7 +15,15 @@ from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
 from kvstore.core.results import PrefetchResult, Reason
-from kvstore.core.session import Forget, Forgotten, Hits, Identity, Order
+from kvstore.core.session import (
+    NOT_RESPONDING,
+    OLDER_RELEASE,
+    Forget,
+    Forgotten,
+    Hits,
+    Identity,
+    Order,
+)
 from kvstore.core.tenants import stated_tenant
 from kvstore.core.turns import Place
 from kvstore.core.version import __version__
@@ -138,9 +146,9 @@ class SessionProtocol(asyncio.Protocol):
     def _ask(self, read: Callable[[pb.Answer], Any], **about: Any) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
         if not self._answers_questions:
-            future.set_result(read(pb.Answer(refusal="runs an older kvstore")))
+            future.set_result(read(pb.Answer(refusal=OLDER_RELEASE)))
         elif self.is_behind or len(self._awaited) >= _MAX_QUESTIONS:
-            future.set_result(read(pb.Answer(refusal="is not responding")))
+            future.set_result(read(pb.Answer(refusal=NOT_RESPONDING)))
         else:
             number = next(self._question_numbers)
             self._awaited[number] = lambda answer: future.set_result(read(answer))
@@ -182,6 +190,7 @@ class SessionProtocol(asyncio.Protocol):
         self._answers_questions = attach.answers_questions
         self.takes_orders, self._counts_device = attach.has_device_pool, attach.counts_device
         self.send_settings(self._node.mode, request_id)
+        self._node.forgetting.tell_of_erasures()
 
     def _on_find(self, request_id: int, find: pb.Find) -> None:
         def reply(hits: Hits) -> None:

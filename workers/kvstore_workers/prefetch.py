@@ -12,7 +12,8 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.results import Reason
 from kvstore.core.stats import Stats
-from kvstore.core.tiers import HostMemory, Interrupt
+from kvstore.core.tenants import NO_TENANT, UNKNOWN_TENANT, Ruling
+from kvstore.core.tiers import Erasures, HostMemory, Interrupt
 from kvstore.core.turns import Place, Turns
 from kvstore_workers.stack import Stack
 from kvstore_workers.tasks import Tasks
@@ -70,6 +71,8 @@ class _Batch:
     outcomes: list[tuple[int, str]] = field(default_factory=list)
     handled: int = 0
     stale: bool = False
+    # When its read began, as erasures count time.
+    moment: int = 0
 
 
 class Prefetcher:
@@ -81,9 +84,10 @@ class Prefetcher:
         lower: Stack,
         stats: Stats,
         room_is_coming: Callable[[], bool],
+        erased: Erasures,
     ) -> None:
         self._host, self._lower, self._stats = host, lower, stats
-        self._room_is_coming = room_is_coming
+        self._room_is_coming, self._erased = room_is_coming, erased
         self._loop = asyncio.get_running_loop()
         self._streaming: set[Chain] = set()
         self.tasks = Tasks()
@@ -236,9 +240,22 @@ class Prefetcher:
                 reported = time.monotonic()
                 self._loop.call_soon_threadsafe(self._land, batch)
 
+        def judge(level: str, position: int, stored: bytes) -> Ruling:
+            read = batch.reads[position]
+            ruling = self._erased.judge(level, read.tenant, stored)
+            # A router that sends bare keys does not say whose they are.
+            if ruling is Ruling.SERVE and stored not in (NO_TENANT, UNKNOWN_TENANT):
+                read.tenant = stored
+            elif ruling is Ruling.SERVE:
+                read.tenant = read.tenant or stored
+            return ruling
+
+        batch.moment = self._erased.moment
         keys = [read.key for read in batch.reads]
         into = [self._host.view(read.slot, batch.namespace) for read in batch.reads]
-        stragglers = await self._lower.read(batch.namespace, keys, into, report, batch.interrupt)
+        stragglers = await self._lower.read(
+            batch.namespace, keys, into, report, batch.interrupt, judge
+        )
         batch.outcomes = outcomes[:]  # What a straggler reports from now on comes too late.
         unread = set(range(len(keys))).difference(position for position, _ in batch.outcomes)
         for positions, done in stragglers:
@@ -266,7 +283,8 @@ class Prefetcher:
             read = batch.reads[number]
             self._close(batch, read)
             block = None
-            if source and not batch.stale:
+            is_void = read.tenant and self._erased.is_void(read.tenant, batch.moment)
+            if source and not (batch.stale or is_void):
                 block = self._host.publish(read.slot, namespace, read.key, read.parent, read.tenant)
                 landed.append(block)
                 sources[source] += 1

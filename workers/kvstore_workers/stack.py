@@ -5,12 +5,13 @@ from functools import partial
 from itertools import cycle
 
 from kvstore.core.namespace import Namespace
-from kvstore.core.tiers import Interrupt, LocalTier, LowerTier, Straggler
+from kvstore.core.tenants import Ruling
+from kvstore.core.tiers import Interrupt, LocalTier, LowerTier, SharedTier, Straggler
 from kvstore.core.turns import Place
 
 
 class Stack:
-    def __init__(self, disk: LocalTier | None, remote: LowerTier | None) -> None:
+    def __init__(self, disk: LocalTier | None, remote: SharedTier | None) -> None:
         self.disk, self.remote = disk, remote
         # Fastest first.
         self.tiers: list[LowerTier] = [each for each in (disk, remote) if each]
@@ -49,8 +50,12 @@ class Stack:
         into: Sequence[memoryview],
         report: Callable[[int, str], None],
         interrupt: Interrupt,
+        judge: Callable[[str, int, bytes], Ruling] = lambda *_: Ruling.SERVE,
     ) -> list[Straggler]:
-        """As a tier's, but it reports which tier had a block, or "" if none has a sound copy."""
+        """As a tier's, but it reports which tier had a block, or "" if none has a sound copy.
+
+        `judge` is first told the tier's level too.
+        """
         stragglers: list[Straggler] = []
         settled: set[int] = set()
         sources = self.sources(namespace)
@@ -60,13 +65,16 @@ class Stack:
                 settled.add(positions[number])
                 report(positions[number], sources[turn][0].level if is_sound else "")
 
+        def ask(level: str, positions: list[int], number: int, tenant: bytes) -> Ruling:
+            return judge(level, positions[number], tenant)
+
         for turn, (tier, name) in enumerate(sources):
             left = [at for at in range(len(keys)) if at not in settled]
             if not left or interrupt.fired:
                 break
             wanted, targets = [keys[at] for at in left], [into[at] for at in left]
-            told = partial(tell, turn, left)
-            for numbers, done in await tier.read(name, wanted, targets, told, interrupt):
+            told, asked = partial(tell, turn, left), partial(ask, tier.level, left)
+            for numbers, done in await tier.read(name, wanted, targets, told, interrupt, asked):
                 stragglers.append(Straggler([left[number] for number in numbers], done))
                 settled.update(stragglers[-1].positions)
         return stragglers

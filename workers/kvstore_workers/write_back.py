@@ -3,14 +3,14 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from kvstore.core.index import Block
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
-from kvstore.core.stats import REFUSALS
+from kvstore.core.stats import DISK_FAILED, REDIS_FAILED, REFUSALS
 from kvstore.core.tiers import HostMemory, LowerTier, Outgoing
 from kvstore_workers.backlog import Backlog, Delay, Receipt
 from kvstore_workers.tasks import Tasks
@@ -28,7 +28,8 @@ class WriteBack:
     """Only the queue, at most `cap` bytes, is pinned. Other blocks wait in one of two backlogs.
 
     `is_paused` says whether a namespace is being cleared from the tier. `dropped` counts the
-    blocks that are given up, by cause.
+    blocks that are given up, by cause. `may_write_tenants` is awaited before a salted block is
+    sent. It may erase that block meanwhile.
     """
 
     def __init__(
@@ -38,10 +39,12 @@ class WriteBack:
         dropped: Counter[str],
         cap: int,
         is_paused: Callable[[Namespace], bool],
+        may_write_tenants: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
         self._host, self._lower, self._dropped, self._is_paused = host, lower, dropped, is_paused
+        self._failure = DISK_FAILED if lower.level == "disk" else REDIS_FAILED
         self._loop = asyncio.get_running_loop()
-        self.cap = cap
+        self.cap, self._may_write_tenants = cap, may_write_tenants
         self.queued_bytes = 0
         self.tasks = Tasks()
         self._queued: set[Block] = set()
@@ -198,14 +201,7 @@ class WriteBack:
         self, namespace: Namespace, batch: Mapping[Block, Delay], is_retry: bool
     ) -> None:
         blocks = list(batch)
-        outgoing = Outgoing(
-            [block.key for block in blocks],
-            [self._host.view(block, namespace) for block in blocks],
-            [block.parent for block in blocks],
-            lambda position: self._host.is_promising(blocks[position]),
-            [block.tenant for block in blocks],
-        )
-        failed = self._settle(batch, await self._lower.write(namespace, outgoing))
+        failed = self._settle(batch, await self._send(namespace, blocks))
         self._retrying &= not is_retry
         if not failed:
             self._failing.discard(namespace)
@@ -222,6 +218,26 @@ class WriteBack:
         self._pump()
         self._congested &= self.queued_bytes > 0
         self._shrunk.set()
+
+    async def _send(self, namespace: Namespace, blocks: Sequence[Block]) -> dict[int, str]:
+        """As the tier's `write`."""
+        causes: dict[int, str] = {}
+        if any(block.tenant for block in blocks):
+            may_write = not self._may_write_tenants or await self._may_write_tenants()
+            held_back = (x.tenant and not (may_write and x.table) for x in blocks)
+            causes = {at: self._failure for at, is_held in enumerate(held_back) if is_held}
+        positions = [at for at in range(len(blocks)) if at not in causes]
+        if sent := [blocks[at] for at in positions]:
+            outgoing = Outgoing(
+                [block.key for block in sent],
+                [self._host.view(block, namespace) for block in sent],
+                [block.parent for block in sent],
+                lambda position: self._host.is_promising(sent[position]),
+                [block.tenant for block in sent],
+            )
+            failures = await self._lower.write(namespace, outgoing)
+            causes |= {positions[at]: cause for at, cause in failures.items()}
+        return causes
 
     def _settle(self, batch: Mapping[Block, Delay], causes: Mapping[int, str]) -> bool:
         """Tell the commits what became of their blocks. Says whether any will be tried again."""

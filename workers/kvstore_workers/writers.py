@@ -1,7 +1,7 @@
 """A write-back for each lower tier, so that a slow or dead one does not hold up another."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from kvstore.core.index import Block
 from kvstore.core.keys import Span
@@ -26,10 +26,13 @@ class Writers:
         stats: Stats,
         cap: int,
         is_paused: Callable[[Namespace], bool],
+        may_share_tenants: Callable[[], Awaitable[bool]],
     ) -> None:
         dropped = {"disk": stats.dropped_by_disk, "remote": stats.dropped}
+        gates = {"disk": None, "remote": may_share_tenants}
         self.of = {
-            tier: WriteBack(host, tier, dropped[tier.level], cap, is_paused) for tier in lower.tiers
+            tier: WriteBack(host, tier, dropped[tier.level], cap, is_paused, gates[tier.level])
+            for tier in lower.tiers
         }
         *self._upper, self.lowest = self._every = list(self.of.values())
         self.cap = cap
@@ -66,6 +69,10 @@ class Writers:
     def enable(self, enabled: bool) -> None:
         for each in self._every:
             each.enable(enabled)
+
+    async def wait_for_running_writes(self) -> None:
+        if tasks := [task for each in self._every for task in each.tasks.running]:
+            await asyncio.wait(tasks)
 
     async def finish(self, timeout: float) -> None:
         await asyncio.gather(*(each.finish(timeout) for each in self._every))

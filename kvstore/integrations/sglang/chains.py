@@ -83,12 +83,15 @@ class Chain:
         limit: int | None,
         page: int,
         adapters: Adapters,
+        mark: str,
     ) -> None:
+        """`mark` is what we have added to the `extra_key` of requests that may be cached."""
         self.key = RadixKey.from_req(request, token_ids, limit=limit).page_aligned(page)
-        self._page, self._lora_id = page, request.lora_id
+        self._page, self._lora_id, self._mark = page, request.lora_id, mark
         self.adapter = adapters.get(request.lora_id)
         self.tenant = tenant_of(self.key.request_cache_salt)
-        self.is_cacheable = not request.lora_id or bool(self.adapter and self.adapter.revision)
+        is_known = not request.lora_id or bool(self.adapter and self.adapter.revision)
+        self.is_cacheable = is_known and mark in (request.extra_key or "")
 
     def __len__(self) -> int:
         return len(self.key) // self._page
@@ -114,10 +117,14 @@ class Chain:
 
     @cached_property
     def _stored_hashes(self) -> list[str]:
-        """An adapter that is loaded at run time has a random id, which no other engine knows."""
-        shared_id = self.adapter and adapter_id(self.adapter.name, self.adapter.path)
-        if not shared_id or shared_id == self._lora_id or not len(self):
+        """Without what no other engine knows: our mark, and a late adapter's random id."""
+        extra_key = self.key.extra_key
+        if self._mark:
+            extra_key = extra_key.replace(self._mark, "") or None
+        if self.adapter:
+            before, _, after = extra_key.rpartition(self._lora_id)
+            extra_key = before + adapter_id(self.adapter.name, self.adapter.path) + after
+        if extra_key == self.key.extra_key or not len(self):
             return self._hashes
-        before, _, after = self.key.extra_key.rpartition(self._lora_id)
-        seed = storage_namespace_seed(before + shared_id + after, self.key.cache_salt)
+        seed = storage_namespace_seed(extra_key, self.key.cache_salt)
         return list(get_hash_str(self.key, seed, self._page))

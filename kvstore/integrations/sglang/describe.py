@@ -16,7 +16,7 @@ from kvstore.core.errors import ConfigError
 from kvstore.core.spec import KVSpec, LayerGroup
 from kvstore.engine.checkpoint import Checkpoint, absolute_source, describe_rope, digest_of
 from kvstore.engine.groups import describe_gpu
-from kvstore.integrations.sglang.pools import Pool
+from kvstore.integrations.sglang.pools import Pool, refusal
 from kvstore.integrations.sglang.settings import RELEASE
 from kvstore_kernels.pages import Layer
 
@@ -26,6 +26,7 @@ _MODEL_FLAGS = (
     "kv_cache_dtype",
     "indexer_kv_cache_dtype",
     "modelopt_quant",
+    "modelopt_checkpoint_restore_path",
     "rl_quant_profile",
     "training_free_loop",
 )
@@ -79,7 +80,7 @@ def describe_kv(
         tp_size=parallel.attn_tp_size,
         extra=_engine_settings(runner, pools),
         groups=groups,
-        total_kv_heads=_total_kv_heads(model, pools),
+        total_kv_heads=_total_kv_heads(model, pools, settings),
         names=files.names(serving.served_model_name),
         tokenizer=absolute_source(serving.tokenizer_path or files.source),
     )
@@ -109,10 +110,20 @@ def _fingerprint(files: Checkpoint) -> str:
     )
 
 
-def _total_kv_heads(model: Any, pools: Sequence[Pool]) -> int | None:
+def _total_kv_heads(model: Any, pools: Sequence[Pool], settings: ConnectorSettings) -> int | None:
     """It matters only where ranks outnumber heads, and so each has one."""
-    heads = {pool.heads for pool in pools if pool.heads}
-    return int(model.get_total_num_kv_heads()) if heads == {1} else None
+    heads, total = {pool.heads for pool in pools if pool.heads}, model.get_total_num_kv_heads()
+    has_windows = any(pool.window for pool in pools)
+    if (
+        settings.store_tp_size
+        and 1 in heads
+        and has_windows
+        and model.get_swa_num_kv_heads(1) != total
+    ):
+        raise refusal(
+            "store_tp_size is set, and its windows have a number of KV heads of their own"
+        )
+    return int(total) if heads == {1} else None
 
 
 def _engine_settings(runner: Any, pools: Sequence[Pool]) -> dict[str, str]:
@@ -120,7 +131,7 @@ def _engine_settings(runner: Any, pools: Sequence[Pool]) -> dict[str, str]:
     model, kernel = runner.model_config, get_exec().kernel
     rope, depends_on_length = describe_rope(model.hf_text_config)
     back_ends = (kernel.prefill_attention_backend, kernel.decode_attention_backend)
-    hooks = get_observability().forward_hooks
+    hooks, moe = get_observability().forward_hooks, get_exec().moe
     tensors = [tensor for pool in pools for layer in pool.layers.values() for tensor in layer]
     is_quantized = any(tensor.element_size() == 1 for tensor in tensors)
     settings = {name: getattr(get_model(), name) for name in _MODEL_FLAGS} | {
@@ -133,6 +144,7 @@ def _engine_settings(runner: Any, pools: Sequence[Pool]) -> dict[str, str]:
         "kv_dtype": runner.kv_cache_dtype,
         "kv_scales": is_quantized and digest_of(_layer_scales(runner.model)),
         "gpu": is_quantized and describe_gpu(tensors[0].device),
+        "experts_on_cpu": moe.kt_weight_path and f"{moe.kt_method} {moe.kt_weight_path}",
         "forward_hooks": hooks and digest_of(hooks),
     }
     return {name: str(value) for name, value in settings.items() if value}

@@ -5,6 +5,7 @@ we also listen for a request's arrival, and put it off while its blocks are on t
 """
 
 import inspect
+import itertools
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,15 +16,17 @@ import torch.distributed
 from sglang.srt.managers import io_struct as io
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.request_list import ListKind
-from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
 from sglang.srt.mem_cache.unified_cache.linker_attachment import LinkerAttachment
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
 
 from kvstore.config.connector import ConnectorSettings
+from kvstore.core.session import Forgotten
 from kvstore.integrations.sglang.chains import Adapters
+from kvstore.integrations.sglang.forgetting import Forgetting
 from kvstore.integrations.sglang.pools import refusal
-from kvstore.integrations.sglang.updates import WEIGHT_UPDATES, Updates
+from kvstore.integrations.sglang.updates import Updates
 
 if TYPE_CHECKING:
     from kvstore.integrations.sglang.linker import KVStoreLinker
@@ -31,11 +34,13 @@ if TYPE_CHECKING:
 _QUEUES = ListKind.WAITING, ListKind.PD_BOOTSTRAP
 # SGLang refuses these while a save is running.
 _NEED_IDLE = (
-    *WEIGHT_UPDATES,
+    io.CheckpointReqInput,
     io.FlushCacheReqInput,
     io.ReleaseMemoryOccupationReqInput,
     io.UpdateCacheLinkerReqInput,
 )
+# With several ranks, a poll is a collective call.
+_DECODE_STEPS_A_POLL = 16
 _ADAPTER_LOADS = io.LoadLoRAAdapterReqInput, io.LoadLoRAAdapterFromTensorsReqInput
 
 
@@ -46,7 +51,9 @@ class Hooks:
         self._scheduler, self.cache = scheduler, cache
         self.runner = scheduler.tp_worker.model_runner
         self.linker: KVStoreLinker | None = None
-        self.updates = Updates(settings, self.gather(secrets.token_hex(8))[0])
+        nonce = self.gather(secrets.token_hex(8))[0]
+        self.updates, self.forgetting = Updates(settings, nonce), Forgetting(nonce)
+        self._steps, self._destination = itertools.count(), object()
         self.adapters = Adapters(self.runner)
         # What the first linker made of the model's files, which may have changed since.
         self.spec: Any = None
@@ -124,6 +131,7 @@ class Hooks:
         self, original: Callable[..., None], request: Any, *more: Any, **named: Any
     ) -> None:
         self.adapters.note_request(request)
+        self.forgetting.note_request(request)
         if self.linker:
             self.linker.requests.arrive(request)
         original(request, *more, **named)
@@ -133,8 +141,42 @@ class Hooks:
 
     def _step(self, original: Callable[[], None]) -> None:
         original()
-        if self.linker:
-            self.linker.requests.step()
+        if not (linker := self.linker):
+            return
+        linker.requests.step()
+        batch = self._scheduler.last_batch
+        is_decoding = batch is not None and batch.forward_mode.is_decode()
+        if not (next(self._steps) % _DECODE_STEPS_A_POLL and is_decoding):
+            self._hear_news(linker)
+        if self.forgetting.have_earlier_requests_ended():
+            self._evict_all()
+
+    def _hear_news(self, linker: "KVStoreLinker") -> None:
+        """What one rank has heard from its service, all must act on in the same step."""
+        questions, destination = self.forgetting.questions, linker.store.destination
+        own = bool(questions), destination != self._destination
+        nobody_is_asked, nobody_has_moved = self.least([not each for each in own])
+        if not nobody_has_moved:
+            self._destination = destination
+            self._finish_saves()
+            # This wipes SGLang's notes of which pages we have, so that it offers them again.
+            for is_on in (False, True):
+                self.cache.tree_core.enable_external_cache_linker = is_on
+        if not nobody_is_asked:
+            heard = [questions.popleft() for _ in range(len(questions))]
+            asked = itertools.chain(*self.gather([what for what, _ in heard]))
+            live = itertools.chain(*self._scheduler.request_lists().values())
+            blocks = 0
+            if self.forgetting.begin(asked, live):
+                linker.requests.start_over()
+                blocks = self._evict_all()
+            for _, tell in heard:
+                tell(Forgotten(blocks if get_parallel().attn_tp_rank == 0 else 0))
+
+    def _evict_all(self) -> int:
+        self._finish_saves()
+        evicted = self.cache.evict(EvictParams(num_tokens=self.cache.full_evictable_size()))
+        return int(evicted.num_tokens_evicted // self.cache.page_size)
 
     @contextmanager
     def _inserting(self, original: Any, req: Any, token_ids: Sequence[int]) -> Iterator[None]:
@@ -168,13 +210,15 @@ class Hooks:
         _wrap(self._scheduler, "_request_dispatcher", self._dispatch)
 
     def _dispatch(self, original: Callable[[Any], Any], request: Any) -> Any:
-        if isinstance(request, _NEED_IDLE):
+        changes_weights = self.updates.changes_weights(request)
+        if changes_weights or isinstance(request, _NEED_IDLE):
             self._finish_saves()
-        if changes_weights := self.updates.changes_weights(request):
+        if changes_weights:
             self.updates.begin()
         answer = original(request)
         if changes_weights:
-            self.updates.end(request, getattr(answer, "success", True), self._holds_kv())
+            (succeeded,) = self.least([getattr(answer, "success", True)])
+            self.updates.end(request, bool(succeeded), self._holds_kv())
         elif isinstance(request, _ADAPTER_LOADS) and answer.success:
             self.adapters.note_load(request.lora_id, isinstance(request, _ADAPTER_LOADS[0]))
             if self.linker:

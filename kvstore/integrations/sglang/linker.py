@@ -10,7 +10,7 @@ from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_disagg, get_parallel
 
 from kvstore.config.connector import ConnectorSettings
 from kvstore.core.keys import Span
@@ -53,7 +53,9 @@ class KVStoreLinker(UnifiedCacheLinker):
         pools = find_pools(params, hooks.cache)
         # By SGLang's name: the layer group's number, and the pool.
         self.pools = {pool.name: (number, pool) for number, pool in enumerate(pools)}
-        self.publishes_inserted_kv = any(pool.window or pool.recurrent for pool in pools)
+        # A decoding server would not unlock such pages until its next offload.
+        prefills = get_disagg().disaggregation_mode != "decode"
+        self.publishes_inserted_kv = prefills and any(x.window or x.recurrent for x in pools)
         self._offloads: deque[Saves] = deque()
         self._last_offloaded: str | None = None
         numbering = Numbering(pools, hooks.runner.model_config.num_hidden_layers)
@@ -64,6 +66,7 @@ class KVStoreLinker(UnifiedCacheLinker):
         # The request whose pages are entering the radix cache.
         self.inserting: Chain | None = None
         attachment = self.store.core.attachment
+        attachment.listener.forget = lambda *question: hooks.forgetting.questions.append(question)
         attachment.listener.on_attach = self.announce_adapters
         self.store.start()
         hooks.linker = self
@@ -86,6 +89,7 @@ class KVStoreLinker(UnifiedCacheLinker):
             start = self.requests.position(rid, hashes)
             assert start is not None, "SGLang loads only what it has looked up"
             blocks[group] = start, block_ids
+        self.requests.note_load(rid, max((len(each.keys) for each in transfers), default=0))
         self.store.queue_load(rid, blocks)
         return True
 

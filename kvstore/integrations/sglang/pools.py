@@ -89,7 +89,10 @@ def attention_pool(
     name: Any, pool: Any, places: Mapping[int, int], page: int, window: int | None = None
 ) -> Pool:
     """`places` has each layer's index in the pool. A subclass may keep more than we would see."""
-    kind = type(pool)
+    if (kind := type(pool)) not in (MHATokenToKVPool, MLATokenToKVPool, DSATokenToKVPool):
+        raise refusal(f"its KV cache is a {kind.__name__}")
+    # One more is for padding. The tensors may be longer still, with no memory behind the rest.
+    count = pool.size // page + 1
     if kind is MHATokenToKVPool:
         if pool.k_scale_buffer is not None or pool.native_k_scale_buffer is not None:
             raise refusal("its --kv-cache-dtype keeps scales beside the pages")
@@ -97,25 +100,23 @@ def attention_pool(
             raise refusal(f"its KV layout is {pool.kv_cache_layout}")
         rows = page if layout == _ROWS_ARE_TOKENS else None
         layers = {
-            layer: [_blocks(half[at], rows) for half in (pool.k_buffer, pool.v_buffer)]
+            layer: [_blocks(half[at], rows, count) for half in (pool.k_buffer, pool.v_buffer)]
             for layer, at in places.items()
         }
         return Pool(name, layers, layout, page, window, heads=pool.head_num)
-    if kind not in (MLATokenToKVPool, DSATokenToKVPool):
-        raise refusal(f"its KV cache is a {kind.__name__}")
     if pool.kv_scale_buffer is not None:
         raise refusal("its --kv-cache-dtype keeps scales beside the pages")
     if kind is DSATokenToKVPool and pool.index_kpool != 1:
         raise refusal("its index cache pools several tokens' keys")
-    layers = {layer: _latent(pool, at, page) for layer, at in places.items()}
+    layers = {layer: _latent(pool, at, page, count) for layer, at in places.items()}
     layers = {layer: tensors for layer, tensors in layers.items() if tensors}
     return Pool(name, layers, "latent", page, window, replicated=True)
 
 
-def _latent(pool: Any, at: int, page: int) -> list[torch.Tensor]:
-    tensors = [_blocks(pool.kv_buffer[at], page)]
-    if type(pool) is DSATokenToKVPool:  # The index's rows are pages, and may be one too many.
-        tensors.append(pool.index_k_with_scale_buffer[at][: pool.size // page + 1])
+def _latent(pool: Any, at: int, page: int, count: int) -> list[torch.Tensor]:
+    tensors = [_blocks(pool.kv_buffer[at], page, count)]
+    if type(pool) is DSATokenToKVPool:
+        tensors.append(_blocks(pool.index_k_with_scale_buffer[at], None, count))
     # A layer that uses another's latent or index has an empty one.
     return [tensor for tensor in tensors if tensor.numel()]
 
@@ -131,9 +132,9 @@ def _states(state: Any) -> Pool:
     return Pool(PoolName.MAMBA, layers, "state", 1, recurrent=True)
 
 
-def _blocks(tensor: torch.Tensor, rows: int | None) -> torch.Tensor:
+def _blocks(tensor: torch.Tensor, rows: int | None, count: int) -> torch.Tensor:
     """`rows` of the tensor make a block. None if each row is one already."""
     if rows is None:
-        return tensor
-    count = len(tensor) // rows
+        return tensor[:count]
+    count = min(count, len(tensor) // rows)
     return tensor[: count * rows].view(count, rows, *tensor.shape[1:])

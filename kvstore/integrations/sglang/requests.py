@@ -3,8 +3,10 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from sglang.srt.runtime_context import get_parallel
 
 from kvstore.core.keys import Span
 from kvstore.engine.lockstep_store import LockstepStore
@@ -23,8 +25,12 @@ class _Tracked:
     chain: Chain
     # The pages that the device had when the fetch began. None if it must begin anew.
     start: int | None = None
-    # When the scheduler last thought of admitting it.
+    # When the scheduler first thought of admitting it, and when it last could have.
+    first_turn: float = 0.0
     turn: float = 0.0
+    waited: float = 0.0
+    # The tokens that it loaded, by their tier.
+    loaded: dict[str, int] = field(default_factory=dict)
 
 
 class Requests:
@@ -36,7 +42,8 @@ class Requests:
         self._has_warned = False
 
     def chain(self, request: Any, token_ids: Sequence[int], limit: int | None = None) -> Chain:
-        return Chain(request, token_ids, limit, self._hooks.cache.page_size, self._hooks.adapters)
+        hooks, mark = self._hooks, self._hooks.forgetting.mark_of(request)
+        return Chain(request, token_ids, limit, hooks.cache.page_size, hooks.adapters, mark)
 
     def may_cache(self, chain: Chain) -> bool:
         link = self._store.core.attachment.last_link
@@ -60,9 +67,11 @@ class Requests:
     def is_ready(self, request_id: str) -> bool:
         if not (tracked := self._tracked.get(request_id)):
             return True
+        tracked.first_turn = tracked.first_turn or time.monotonic()
         if tracked.start is not None and not self._hits.is_ready(request_id):
             return False
         tracked.turn = time.monotonic()
+        tracked.waited = tracked.waited or tracked.turn - tracked.first_turn
         if tracked.start == 0:
             return True
         # The start of its prefix may have been evicted while it waited.
@@ -80,6 +89,10 @@ class Requests:
     def position(self, request_id: str, hashes: Sequence[str]) -> int | None:
         return self._tracked[request_id].chain.position(hashes)
 
+    def note_load(self, request_id: str, pages: int) -> None:
+        by_tier, page = self._hits.sources(request_id, pages), self._hooks.cache.page_size
+        self._tracked[request_id].loaded = {tier: count * page for tier, count in by_tier.items()}
+
     def step(self) -> None:
         self._store.follow_weights()
         for tracked in [x for x in self._tracked.values() if not self._hooks.is_queued(x.request)]:
@@ -90,7 +103,7 @@ class Requests:
             time.sleep(_IDLE_SECONDS)
 
     def start_over(self) -> None:
-        """After a flush. A paused engine still has its queue."""
+        """After a flush, an erasure or a clear. Even a paused engine may have a queue."""
         for request_id, tracked in self._tracked.items():
             self._hits.drop(request_id)
             tracked.start = None
@@ -107,5 +120,14 @@ class Requests:
         if request.output_ids or request.owner_list is None:
             del self._tracked[request.rid]
             if tracked.turn and request.output_ids and not request.retraction_count:
-                computed = len(request.origin_input_ids) - request.cached_tokens
-                self._store.pace.note_prefill(computed, time.monotonic() - tracked.turn)
+                self._report(tracked)
+
+    def _report(self, tracked: _Tracked) -> None:
+        request, pace, attachment = tracked.request, self._store.pace, self._store.core.attachment
+        computed = len(request.origin_input_ids) - request.cached_tokens
+        pace.note_prefill(computed, time.monotonic() - tracked.turn)
+        if get_parallel().attn_tp_rank == 0:
+            on_device = max(request.cached_tokens - sum(tracked.loaded.values()), 0)
+            tokens = tracked.loaded | {"device": on_device, "computed": computed}
+            rate = pace.prefill.seconds_a_token
+            attachment.usage.note_request(tracked.chain.tenant, tokens, rate, tracked.waited)

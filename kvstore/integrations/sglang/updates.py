@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from sglang.srt.managers import io_struct as io
-from sglang.srt.runtime_context import get_serving
+from sglang.srt.runtime_context import get_exec, get_serving
 
 from kvstore.config.connector import ConnectorSettings
 from kvstore.engine.weights import Weights
@@ -12,7 +12,7 @@ from kvstore.engine.weights import Weights
 log = logging.getLogger(__name__)
 
 # Even one that fails may have changed some of the weights.
-WEIGHT_UPDATES = (
+_WEIGHT_UPDATES = (
     io.UpdateWeightFromDiskReqInput,
     io.UpdateWeightsFromDistributedReqInput,
     io.UpdateWeightsFromTensorReqInput,
@@ -41,14 +41,16 @@ class Updates:
         if isinstance(request, io.UpdateWeightVersionReqInput):
             is_new = request.new_version != get_serving().weight_version
             return bool(is_new and not self._settings.fixed_weights)
-        return isinstance(request, WEIGHT_UPDATES)
+        return isinstance(request, _WEIGHT_UPDATES) or _spoils_weights(request)
 
     def begin(self) -> None:
         self._go_private("a weight update", "")
 
     def end(self, request: Any, succeeded: bool, holds_kv: bool) -> None:
         self.weights.reset()  # A name that came meanwhile was for the weights before.
-        self._has_failed = not succeeded or (self._has_failed and self._is_in_session)
+        mends_nothing = self._is_in_session or isinstance(request, io.UpdateWeightVersionReqInput)
+        is_spoilt = not succeeded or _spoils_weights(request)
+        self._has_failed = is_spoilt or (self._has_failed and mends_nothing)
         if isinstance(request, io.BeginWeightUpdateReqInput):
             self._is_in_session |= succeeded
         elif isinstance(request, io.EndWeightUpdateReqInput):
@@ -71,3 +73,12 @@ class Updates:
                 remedy,
             )
         self.weights.reset()
+
+
+def _spoils_weights(request: Any) -> bool:
+    """Whether it leaves them undefined until the next update."""
+    if isinstance(request, io.ReleaseMemoryOccupationReqInput):
+        flags = get_exec().features
+        are_lost = flags.enable_memory_saver and not flags.enable_weights_cpu_backup
+        return bool(are_lost and "weights" in (request.tags or ["weights"]))
+    return isinstance(request, io.CheckWeightsReqInput) and request.action == "reset_tensors"

@@ -1,14 +1,14 @@
 """Blocks on one Redis server. Every call blocks, and is safe on any thread."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 
 from kvstore.core.errors import UnavailableError
 from kvstore.core.namespace import Namespace
-from kvstore.core.tiers import Interrupt
+from kvstore.core.tenants import NO_TENANT, Ruling, is_among
+from kvstore.core.tiers import Interrupt, Judge, serve_all
 from kvstore.tiers.redis import value
 from kvstore.tiers.redis.resp import Buffer, ReplyError, Wire, bulk, command
 from kvstore.tiers.redis.server import Purpose, Server
@@ -57,6 +57,7 @@ class RedisBlocks:
         report: Callable[[int, bool], None],
         bytes_in_flight: int,
         interrupt: Interrupt | None = None,
+        judge: Judge = serve_all,
     ) -> int:
         """Fill the targets, reporting each one's position and whether it is sound.
 
@@ -65,6 +66,7 @@ class RedisBlocks:
         parts = value.count_parts(namespace.block_bytes)
         names = value.value_names(namespace.id, keys, parts)
         corrupt: list[bytes] = []
+        erased: list[bytes] = []
         with server.wire() as wire, (interrupt or Interrupt()).covering(wire.hang_up):
             blocks = list(map(value.split, targets))
             values = self._read_values(server, wire, names, blocks, bytes_in_flight)
@@ -74,9 +76,12 @@ class RedisBlocks:
                 sound = len(writers) == 1 and _ABSENT not in writers and None not in writers
                 if not sound and (None in writers or _ABSENT not in writers):
                     corrupt += names[position * parts : (position + 1) * parts]
-                report(position, sound)
+                ruling = judge(position, value.tenant_in(writers.pop() or b"")) if sound else None
+                if ruling is Ruling.DELETE:
+                    erased += names[position * parts : (position + 1) * parts]
+                report(position, ruling is Ruling.SERVE)
         with suppress(ReplyError, UnavailableError):  # A replica refuses, and reads still work.
-            self.delete(server, [self.space.prefix + name for name in corrupt])
+            self.delete(server, [self.space.prefix + name for name in corrupt + erased])
         return len(corrupt) // parts
 
     def write(
@@ -85,6 +90,7 @@ class RedisBlocks:
         namespace: Namespace,
         keys: Sequence[bytes],
         sources: Sequence[memoryview],
+        tenants: Sequence[bytes] = (),
     ) -> int:
         """Store the blocks that the server lacks, and return how many that was."""
         lacking = [at for at, held in enumerate(self.renew(server, namespace, keys)) if not held]
@@ -94,7 +100,8 @@ class RedisBlocks:
         with server.wire() as wire:
             sent = unsent_bytes = 0
             for at in lacking:
-                for request in self._set_requests(namespace, keys[at], sources[at]):
+                writer = value.new_writer(tenants[at] if tenants else NO_TENANT)
+                for request in self._set_requests(namespace, keys[at], sources[at], writer):
                     requests.append(request)
                     unsent_bytes += len(request[1])
                     # Sent while the checksum has it in the CPU's cache.
@@ -141,6 +148,30 @@ class RedisBlocks:
                     bad.append(key)
         return checked_bytes, bad
 
+    def delete_of_tenants(
+        self, server: Server, redis_keys: Sequence[bytes], tenants: Collection[bytes]
+    ) -> int:
+        """Those of these values that an erasure of the tenants takes."""
+        where = [b"%d" % offset for offset in value.TENANT_RANGE]
+        requests = [command(b"GETRANGE", key, *where) for key in redis_keys]
+        theirs = []
+        with server.wire() as wire:
+            # Or every value would count as just used. Redis before 7.2 refuses, as may its ACL.
+            wire.send([command(b"CLIENT", b"NO-TOUCH", b"ON"), *requests])
+            with suppress(ReplyError):
+                wire.status()
+            for key, request in zip(redis_keys, requests, strict=True):
+                try:
+                    tenant = _read_tenant(wire)
+                except ReplyError as error:
+                    tenant = self._topology.follow(server, error, "admin", [request], _read_tenant)
+                if is_among(tenant, tenants):
+                    theirs.append(key)
+            wire.send([command(b"CLIENT", b"NO-TOUCH", b"OFF")])
+            with suppress(ReplyError):
+                wire.status()
+        return self.delete(server, theirs)
+
     def delete(self, server: Server, redis_keys: Sequence[bytes]) -> int:
         return sum(self.ask(server, "admin", [command(b"UNLINK", key) for key in redis_keys]))
 
@@ -164,12 +195,12 @@ class RedisBlocks:
                     raise
 
     def _set_requests(
-        self, namespace: Namespace, key: bytes, block: memoryview
+        self, namespace: Namespace, key: bytes, block: memoryview, writer: bytes
     ) -> Iterator[list[Buffer]]:
         lifetime = [b"PX", b"%d" % self._ttl_ms] if self._ttl_ms else []
         start = b"*%d\r\n" % (3 + len(lifetime)) + bulk(b"SET")
         end = b"\r\n" + b"".join(map(bulk, lifetime))
-        payloads, writer = value.split(block), os.urandom(16)
+        payloads = value.split(block)
         for part, name in enumerate(value.value_names(namespace.id, [key], len(payloads))):
             payload = payloads[part]
             length = b"$%d\r\n" % (value.HEADER_BYTES + len(payload))
@@ -272,6 +303,13 @@ class RedisBlocks:
             after += b"\r\n" + end
             pieces += [before, in_hex.replace(b" ", after + before), after]
         return b"".join(pieces)
+
+
+def _read_tenant(wire: Wire) -> bytes:
+    if (length := wire.value_length()) is None or length < 0:
+        return NO_TENANT
+    wire.value_into(memoryview(start := bytearray(length)))
+    return value.tenant_in(bytes(start))
 
 
 def _read_value(name: bytes, part: int, payload: memoryview, wire: Wire) -> bytes | None:

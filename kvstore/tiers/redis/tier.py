@@ -1,9 +1,11 @@
 """Redis as a `LowerTier`: each call is shared out among the servers that own its keys."""
 
+import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
@@ -14,8 +16,11 @@ from kvstore.config import CacheConfig
 from kvstore.core.errors import UnavailableError
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import REDIS_FAILED, Stats
-from kvstore.core.tiers import Interrupt, Outgoing, Straggler
+from kvstore.core.tenants import Ruling
+from kvstore.core.tiers import Board, Interrupt, Judge, Outgoing, Straggler, serve_all
 from kvstore.core.turns import Place
+from kvstore.tiers.redis.board import RedisBoard
+from kvstore.tiers.redis.census import Census, Tally
 from kvstore.tiers.redis.fleet import Fleet
 from kvstore.tiers.redis.resp import ReplyError, command
 from kvstore.tiers.redis.server import Purpose, Server
@@ -36,6 +41,7 @@ class RedisTier(Fleet):
     def __init__(self, config: CacheConfig, stats: Stats) -> None:
         super().__init__(config, stats)
         self.width = config.redis_connections
+        self.board: Board = RedisBoard(self)
         self._described: dict[Namespace, float] = {}
 
     async def count_leading(self, namespace: Namespace, keys: Sequence[bytes], place: Place) -> int:
@@ -64,16 +70,22 @@ class RedisTier(Fleet):
         into: Sequence[memoryview],
         report: Callable[[int, bool], None],
         interrupt: Interrupt,
+        judge: Judge = serve_all,
     ) -> list[Straggler]:
 
         def read(server: Server, share: Sequence[bytes], at: Sequence[int]) -> int:
             def tell(number: int, sound: bool) -> None:
                 report(at[number], sound)
 
+            def ask(number: int, tenant: bytes) -> Ruling:
+                return judge(at[number], tenant)
+
             # Unread replies take Redis's memory and slow it down, so only a longer link gets more.
             in_flight = _LEAST_IN_FLIGHT + int(min(server.round_trips, default=0) * _BYTES_A_SECOND)
             targets = [into[position] for position in at]
-            return self.blocks.read(server, namespace, share, targets, tell, in_flight, interrupt)
+            return self.blocks.read(
+                server, namespace, share, targets, tell, in_flight, interrupt, ask
+            )
 
         if corrupt := sum(count or 0 for _, count in await self._on_each(keys, "read", read)):
             self._stats.checksum_failures += corrupt
@@ -82,7 +94,10 @@ class RedisTier(Fleet):
 
     async def write(self, namespace: Namespace, blocks: Outgoing) -> dict[int, str]:
         def write(server: Server, share: Sequence[bytes], at: Sequence[int]) -> int:
-            return self.blocks.write(server, namespace, share, [blocks.data[each] for each in at])
+            tenants = blocks.tenants and [blocks.tenants[each] for each in at]
+            return self.blocks.write(
+                server, namespace, share, [blocks.data[x] for x in at], tenants
+            )
 
         outcomes = await self._on_each(blocks.keys, "write", write)
         if written := sum(count or 0 for _, count in outcomes):
@@ -121,6 +136,31 @@ class RedisTier(Fleet):
         await self.call(owner, "admin", self.blocks.ask, "admin", [command(*words)])
         self._described.clear()
         return deleted
+
+    async def erase_tenants(self, tenants: Collection[bytes]) -> int:
+        deleted = 0
+        async for server, keys in self._scan(None):
+            if keys:
+                deleted += await self.call(
+                    server, "admin", self.blocks.delete_of_tenants, keys, tenants
+                )
+        return deleted
+
+    async def census(self) -> tuple[dict[str, dict[str, float]], bool]:
+        totals: defaultdict[str, Tally] = defaultdict(Tally)
+        servers = await self.all_servers()
+        counts = [Census(self.blocks.space) for _ in servers]
+
+        async def count(server: Server, census: Census) -> None:
+            while await self.call(server, "admin", census.step):
+                pass
+            for name, tally in census.tallies.items():
+                totals[name].blocks += tally.blocks
+                totals[name].idle_seconds += tally.idle_seconds
+
+        await asyncio.gather(*map(count, servers, counts))
+        is_estimate = any(each.is_estimate for each in counts)
+        return {name: tally.as_fields() for name, tally in totals.items()}, is_estimate
 
     async def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
         async for server, page in self._scan(namespace_id):

@@ -1,5 +1,6 @@
 """The keys and values that we store in Redis. docs/format.md gives them byte by byte."""
 
+import os
 import re
 import struct
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 import xxhash
 
 from kvstore.core.reach import ceil_div
+from kvstore.core.tenants import NO_TENANT, TENANT_BYTES
 
 VERSION = 1
 _MAGIC = b"KVSB"
@@ -15,6 +17,21 @@ _FIELDS = struct.Struct("<4sHHII16s")
 HEADER_BYTES = _FIELDS.size + 16
 # Redis slows down on larger values. The margin keeps a full part within a 4 MiB allocation.
 PART_BYTES = (4 << 20) - 256
+# The writer's id starts so if it has a tenant. Releases that know no tenants take it as random.
+_HAS_TENANT = b"TNT1"
+# The first and the last byte of a value that tell its tenant.
+TENANT_RANGE = _FIELDS.size - 16, _FIELDS.size - 16 + len(_HAS_TENANT) + TENANT_BYTES - 1
+
+
+def new_writer(tenant: bytes) -> bytes:
+    start = _HAS_TENANT + tenant if tenant else b""
+    return start + os.urandom(16 - len(start))
+
+
+def tenant_in(writer: bytes) -> bytes:
+    if not writer.startswith(_HAS_TENANT):
+        return NO_TENANT
+    return writer[len(_HAS_TENANT) :][:TENANT_BYTES]
 
 
 def count_parts(block_bytes: int) -> int:
