@@ -23,9 +23,28 @@ memoryHeadroom: ""
 cpu: 1
 # How long queued writes get at shutdown. The pod's grace period follows it.
 drainSeconds: 10
-# Any other setting of the service, as docs/configuration.md names it.
+# Any other setting of the service, as docs/configuration.md names it. Each is checked on rendering.
 config:
   log_format: json
+trace:
+  # Record requests for `kvstore plan` in an emptyDir, up to config.max_trace_size.
+  enabled: false
+
+# For the service's container, in either mode. These and the keys like them below are as in a pod's
+# spec. A KVSTORE_* variable overrides `config`, and is not checked.
+env: []
+envFrom: []
+extraVolumeMounts: []
+extraVolumes: []
+
+# For every pod that has no serviceAccountName of its own.
+serviceAccount:
+  create: false
+  # With `create`, defaults to the objects' name. Without, to the namespace's default account.
+  name: ""
+  annotations: {}
+  # For all the chart's pods. kvstore itself does not call the API server.
+  automountToken: false
 
 # Where a platform assigns ids itself, set both to null. That needs mode: sidecar.
 runAsUser: 10001
@@ -44,7 +63,8 @@ daemonset:
   # If false, the folder must be there already, with that group and mode 2770.
   # The same goes for the release's folder in each of disk.hostPaths.
   prepareHostPath: true
-  maxUnavailable: 1
+  # A pod that does not fit its node counts against this, so at 1 it would stop an upgrade.
+  maxUnavailable: 2
   nodeSelector: {}
   affinity: {}
   tolerations:
@@ -52,6 +72,9 @@ daemonset:
   priorityClassName: ""
   podAnnotations: {}
   podLabels: {}
+  extraContainers: []
+  extraInitContainers: []
+  serviceAccountName: ""
 
 # A tier on local disk, between the arena and Redis. It works without Redis too.
 disk:
@@ -103,6 +126,13 @@ valkey:
   cpu: 1
   nodeSelector: {}
   tolerations: []
+  env: []
+  envFrom: []
+  extraVolumeMounts: []
+  extraVolumes: []
+  extraContainers: []
+  extraInitContainers: []
+  serviceAccountName: ""
 
 # Closes the service's pods, and Valkey, to all but these. Each list holds NetworkPolicy peers.
 networkPolicy:
@@ -122,6 +152,8 @@ monitoring:
   labels: {}
   # The `job` label that the PodMonitor sets and the alerts select. Defaults to NAMESPACE/NAME.
   job: ""
+  # Names of the containers that should attach. An alert fires where one is ready and none has.
+  engineContainers: [vllm, sglang]
 
 # Two example engines, which work in either mode. Each serves on port 8000.
 vllm:
@@ -132,6 +164,13 @@ vllm:
   replicas: 1
   args: []
   env: []
+  envFrom: []
+  extraVolumeMounts: []
+  extraVolumes: []
+  extraContainers: []
+  extraInitContainers: []
+  serviceAccountName: ""
+  # With neither a request nor a limit for memory, it requests 8Gi.
   resources:
     limits: {nvidia.com/gpu: 1}
   nodeSelector: {}
@@ -148,6 +187,13 @@ sglang:
   replicas: 1
   args: []
   env: []
+  envFrom: []
+  extraVolumeMounts: []
+  extraVolumes: []
+  extraContainers: []
+  extraInitContainers: []
+  serviceAccountName: ""
+  # With neither a request nor a limit for memory, it requests 8Gi.
   resources:
     limits: {nvidia.com/gpu: 1}
   nodeSelector: {}
@@ -164,3 +210,10 @@ router:
   args: []
   resources:
     requests: {cpu: 1, memory: 1Gi}
+  env: []
+  envFrom: []
+  extraVolumeMounts: []
+  extraVolumes: []
+  extraContainers: []
+  extraInitContainers: []
+  serviceAccountName: ""

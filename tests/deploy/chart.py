@@ -37,6 +37,42 @@ EVERYTHING = {
 KV_AWARE = {"vllm": {"enabled": True, "replicas": 2}, "router": {"enabled": True}}
 DRIVES = {"disk": {"size": "64Mi", "hostPaths": ["/mnt/nvme0", "/mnt/nvme1/"]}}
 SIDECAR_DISK = {"mode": "sidecar", "disk": {"size": "64Mi"}}
+
+
+def added_to_pod(pod):
+    """Texts here would not survive being taken for a template, or for YAML."""
+    confined = {
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    container = {"image": "helper", "args": ["{{ .a }}: #b\n- c"], "securityContext": confined}
+    return {
+        "extraContainers": [{"name": f"beside-{pod}", **container}],
+        "extraInitContainers": [{"name": f"before-{pod}", **container}],
+    }
+
+
+def added_to_container(name):
+    return {
+        "env": [{"name": "FOR", "value": f"{{{{ {name} }}}}: 'no'\n"}],
+        "envFrom": [{"secretRef": {"name": name}}],
+        "extraVolumes": [{"name": f"of-{name}", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": f"of-{name}", "mountPath": f"/mnt/{name}"}],
+    }
+
+
+EXTENDED = {
+    **added_to_container("kvstore"),
+    "redis": VALKEY["redis"],
+    "trace": {"enabled": True},
+    "serviceAccount": {"create": True, "annotations": {"role": "a"}},
+    **{
+        name: {"enabled": True, **added_to_container(name), **added_to_pod(name)}
+        for name in ("vllm", "sglang", "router", "valkey")
+    },
+}
 VARIANTS = {
     "default": {},
     "everything": EVERYTHING,
@@ -47,7 +83,7 @@ VARIANTS = {
     "disk": EVERYTHING | DRIVES,
     "sidecar-disk": ROUTED | SIDECAR_DISK,
     "router": EVERYTHING | KV_AWARE,
-    "sglang": {"sglang": {"enabled": True}, "vllm": {"enabled": True}},
+    "extended": EXTENDED | {"daemonset": added_to_pod("kvstore")},
     "closed": {"networkPolicy": {"enabled": True}},
     "sentinel": {
         "redis": {

@@ -1,10 +1,12 @@
-"""A real kube-apiserver and etcd on loopback. No controller or kubelet acts on what they hold."""
+"""A real kube-apiserver and etcd on loopback. No kubelet acts on what they hold."""
 
 import http.client
 import json
 import secrets
+import shutil
 import ssl
 from contextlib import closing, suppress
+from pathlib import Path
 
 import trustme
 from cryptography.hazmat.primitives import serialization
@@ -62,8 +64,20 @@ class ControlPlane:
         program.wait_for(lambda: self.answers("/readyz"), 120)
         self.kubeconfig = self._write_kubeconfig(folder)
 
+    def start(self, name, *flags):
+        """A controller manager or a scheduler, from the API server's own release."""
+        beside = Path(shutil.which("kube-apiserver")).resolve().with_name(name)
+        alone = [f"--kubeconfig={self.kubeconfig}", "--secure-port=0", "--leader-elect=false"]
+        return Program([beside, *alone, *flags], self.kubeconfig.with_name(f"{name}.log"))
+
+    def read(self, path):
+        status, text = self.call("GET", path)
+        assert status == 200, text
+        return json.loads(text)
+
     def call(self, method, path, body=None):
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
         connection = http.client.HTTPSConnection(
             "127.0.0.1", self._port, context=self._tls, timeout=60
         )

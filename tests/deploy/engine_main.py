@@ -9,6 +9,7 @@ from kvstore.config import CacheConfig
 from kvstore.core.address import Address
 from kvstore.core.namespace import Namespace
 from kvstore.core.session import Identity
+from kvstore.core.tenants import NO_TENANT
 from kvstore.engine.attachment import Attachment
 
 
@@ -27,11 +28,14 @@ name = settings.pop("name")
 config = CacheConfig.load(**settings, require_service=False)
 fields = {"block_size": "2", "block_bytes": "65536", "hash_algo": "sha256_cbor", "hash_seed": "0"}
 identity = Identity(name, 1, 0, (Namespace(fields | {"model": sys.argv[1]}),))
-Attachment(
+attachment = Attachment(
     config,
     identity,
     Address.parse(config.service),
     threading.Condition(),
     lambda descriptor, size, _: Arena(descriptor, size),
-).start()
+)
+# One request, so that the service has a tenant's tokens to report.
+attachment.usage.note_request(NO_TENANT, {"host": 3, "computed": 1}, 0.01)
+attachment.start()
 threading.Event().wait()

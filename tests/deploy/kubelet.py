@@ -196,18 +196,17 @@ class Pod:
             if "configMap" in volume and self.volumes[volume["name"]] in mounts.values():
                 files = self.node.objects["ConfigMap", volume["configMap"]["name"]]["data"]
                 project(self.volumes[volume["name"]], {k: localize(v) for k, v in files.items()})
-        fields = {"metadata.name": self.name, "status.podIP": "127.0.0.1"}
-        own = {
-            it["name"]: it["value"]
-            if "value" in it
-            else fields[it["valueFrom"]["fieldRef"]["fieldPath"]]
-            for it in container.get("env", [])
-        }
+        fields = {"metadata.name": self.name, "status.podIP": "127.0.0.1", "spec.nodeName": "node"}
+        own = {}
+
+        def expand(text):
+            return re.sub(r"\$\((\w+)\)", lambda found: own.get(found[1], found[0]), text)
+
+        for it in container.get("env", []):
+            path = it.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+            own[it["name"]] = fields[path] if path else expand(it["value"])
         command = command or container.get("command") or image.entrypoint
-        words = [
-            localize(re.sub(r"\$\((\w+)\)", lambda found: own.get(found[1], found[0]), word))
-            for word in [*command, *(args or [])]
-        ]
+        words = [localize(expand(word)) for word in [*command, *(args or [])]]
         # The chart turns the links off, but a pod that adopts its sidecar may not.
         env = self.node.service_links() | {k: localize(v) for k, v in (image.env | own).items()}
         identity = self.spec.get("securityContext", {}) | container["securityContext"]

@@ -12,6 +12,8 @@ from deploy.chart import (
     DRIVES,
     NAMESPACE,
     VARIANTS,
+    added_to_container,
+    added_to_pod,
     containers,
     helm,
     merged,
@@ -89,15 +91,21 @@ def test_a_variant_installs_and_its_pods_are_admitted(cluster, variant):
                 it for it in spec.get("initContainers", []) if it["name"] != "prepare"
             ]
             for container in containers(template).values():
-                for port in container["ports"]:
+                for port in container.get("ports", []):
                     port.pop("hostPort", None)
         assert not admit(cluster, template, "restricted")
 
 
-def test_a_release_from_before_the_disk_tier_upgrades_with_its_values_reused(cluster, tmp_path):
+def test_an_older_release_upgrades_with_its_values_reused(cluster, tmp_path):
     older = shutil.copytree(CHART, tmp_path / "chart")
     values = yaml.safe_load((older / "values.yaml").read_text())
-    del values["disk"]
+    added = {*added_to_container(""), *added_to_pod(""), "serviceAccountName"}
+    for name in ("disk", "sglang", "trace", "serviceAccount", *added):
+        values.pop(name, None)
+    for pod in ("daemonset", "vllm", "router", "valkey"):
+        values[pod] = {name: it for name, it in values[pod].items() if name not in added}
+    del values["monitoring"]["engineContainers"]
+    values["vllm"]["env"], values["daemonset"]["maxUnavailable"] = [], 1
     (older / "values.yaml").write_text(yaml.safe_dump(values))
 
     def run(*arguments, values=None):
@@ -105,8 +113,8 @@ def test_a_release_from_before_the_disk_tier_upgrades_with_its_values_reused(clu
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    run("install", "reused", older, values=BASE)
-    run("upgrade", "reused", CHART, "--reuse-values")
+    run("install", "reused", older, values=merged(BASE, VARIANTS["router"]))
+    assert "stops every upgrade" in run("upgrade", "reused", CHART, "--reuse-values")
     assert "disk_size" not in run("get", "manifest", "reused")
     notes = run("upgrade", "reused", CHART, "--reuse-values", values=DRIVES)
     assert "/mnt/nvme1/kvstore.default.reused-kvstore\n" in notes
@@ -128,3 +136,51 @@ def test_the_server_refuses_a_misspelt_field(cluster):
     daemonset = render({})["DaemonSet", "kvstore"]
     daemonset["spec"]["template"]["spec"]["hostIPc"] = False
     assert "unknown field" in cluster.create(daemonset, dry_run=True)
+
+
+def add_node(cluster, name, memory):
+    room = {"cpu": "8", "memory": memory, "pods": "10"}
+    status = {"capacity": room, "allocatable": room}
+    node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": status}
+    assert not cluster.create(node)
+    # In place of the taint of a node that is not ready. It keeps other tests' releases off.
+    taints = {"spec": {"taints": [{"key": "rollout", "effect": "NoSchedule"}]}}
+    assert cluster.call("PATCH", f"/api/v1/nodes/{name}", taints)[0] == 200
+
+
+def act_as_kubelets(cluster):
+    """Ends deleted pods and makes scheduled ones ready. Gives the images that run, sorted."""
+    path, running = "/api/v1/namespaces/default/pods", []
+    # Long enough ago for minReadySeconds.
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"}
+    for pod in cluster.read(path)["items"]:
+        own = f"{path}/{pod['metadata']['name']}"
+        if "deletionTimestamp" in pod["metadata"]:
+            cluster.call("DELETE", f"{own}?gracePeriodSeconds=0")
+        elif pod["status"]["phase"] == "Running":
+            running.append(pod["spec"]["containers"][0]["image"])
+        elif "nodeName" in pod["spec"]:
+            status = {"phase": "Running", "conditions": [ready]}
+            cluster.call("PATCH", f"{own}/status", {"status": status})
+    return sorted(running)
+
+
+def test_a_node_too_small_for_the_service_does_not_stop_an_upgrade(cluster, cleanup):
+    for name, memory in {"small": "8Gi", "a": "64Gi", "b": "64Gi", "c": "64Gi"}.items():
+        add_node(cluster, name, memory)
+    cleanup.enter_context(cluster.start("kube-scheduler"))
+    manager = cluster.start("kube-controller-manager", "--controllers=daemonset")
+    cleanup.enter_context(manager)
+
+    def counts():
+        """What kube-state-metrics reports to the alerts: pods wanted, updated and unavailable."""
+        found = cluster.read("/apis/apps/v1/namespaces/default/daemonsets/rolled-kvstore")
+        names = ("desiredNumberScheduled", "updatedNumberScheduled", "numberUnavailable")
+        seen = found["status"].get("observedGeneration") == found["metadata"]["generation"]
+        return seen and [found["status"].get(name) for name in names]
+
+    for tag in ("1", "2"):
+        values = {"image": {"tag": tag}, "daemonset": {"tolerations": [{"key": "rollout"}]}}
+        deploy(cluster, "rolled", values)
+        manager.wait_for(lambda tag=tag: act_as_kubelets(cluster) == [f"kvstore:{tag}"] * 3)
+        manager.wait_for(lambda: counts() == [4, 4, 1])

@@ -17,6 +17,8 @@ from deploy.chart import (
     SCRAPERS,
     SIDECAR_DISK,
     VARIANTS,
+    added_to_container,
+    added_to_pod,
     containers,
     helm,
     merged,
@@ -71,7 +73,18 @@ def test_a_variant_lints_and_its_settings_are_valid_and_name_mounted_files(varia
         ({"redis": {"url": "redis://cache?password=hunter2"}}, "move its password"),
         ({"redis": {"url": "redis://cache", "tls": {"secret": "a"}}}, "starts with rediss"),
         ({"valkey": {"enabled": True}}, "needs redis.password.secret"),
-        ({"config": {"host_memory": "1Gi"}}, "sets config.host_memory itself"),
+        ({"config": {"host_memory": "1Gi"}}, "config.host_memory itself: use the value hostMemory"),
+        ({"config": {"redis_ttl": "banana"}}, "config.redis_ttl must be a duration such as"),
+        ({"config": {"redis_tll": 1}}, "config.redis_tll is not a setting"),
+        ({"config": {"generation": 1}}, "KVSTORE_GENERATION in vllm.env"),
+        ({"config": {"max_pinned": "17Gi"}}, "over hostMemory, 16Gi"),
+        ({"config": {"tenant_shares": {"hunter2": 0.5}}}, "give 16 hex digits"),
+        ({"config": {"trace_file": "/tmp/trace"}}, "set trace.enabled"),
+        (added_to_container("a") | {"config": {"trace_file": "/mnt/ab/c"}}, "set trace.enabled"),
+        ({"config": {"trace_file": "/a/b"}, "trace": {"enabled": True}}, "not both"),
+        ({"env": [{"name": "A", "value": 1}]}, "want string"),
+        ({"mode": "sidecar", "daemonset": added_to_pod("a")}, "under vllm or sglang"),
+        ({"serviceAccount": {"annotations": {"a": "b"}}}, "needs serviceAccount.create"),
         ({"config": {"disk_path": "/mnt/a"}}, "sets config.disk_path itself"),
         ({"disk": {"size": "1Ti"}}, "needs disk.hostPaths"),
         ({"disk": {"hostPaths": ["/mnt/a"]}}, "need disk.size"),
@@ -151,6 +164,7 @@ def test_selectors_find_the_right_pods_and_the_policy_opens_the_right_ports(
         ours["podSelector"],
         valkeys["ingress"][0]["from"][0]["podSelector"],
         objects["Service", "kvstore"]["spec"]["selector"],
+        objects["Service", "kvstore-fleet"]["spec"]["selector"],
     ):
         assert selected(selector) == [runs_service]
     assert selected(valkeys["podSelector"]) == ["kvstore-valkey"]
@@ -172,6 +186,13 @@ def test_sglang_gets_the_flags_that_are_tested_on_a_real_one():
     words = [word for argument in arguments for word in argument.split("=", 1)]
     ours = ["--model-path", "a: #b", "--host", "0.0.0.0", "--port", "8000", "--page-size", "64"]
     assert words == [*ours, *tested, "--tp-size", "2"]
+
+
+def test_the_fleets_name_has_unready_pods_too_and_the_routers_name_does_not():
+    objects = render(VARIANTS["everything"])
+    routers, fleet = (objects["Service", name]["spec"] for name in ("kvstore", "kvstore-fleet"))
+    assert fleet.pop("publishNotReadyAddresses")
+    assert fleet == routers and fleet["clusterIP"] == "None"
 
 
 def test_a_policy_with_no_peers_admits_nobody():

@@ -4,16 +4,15 @@ import json
 import os
 import re
 from itertools import count
-from urllib.parse import urlencode
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.chart import ROUTED
-from deploy.kubelet import Program, get
+from deploy.history import ON_HISTORY, Prometheus
+from deploy.kubelet import get
 from kvstore.client.admin_client import AdminClient
 from kvstore.core.mode import Mode
-from kvstore.tools.local_redis import free_port
 from support.servers import ROOT
 
 pytestmark = pytest.mark.timeout(600)
@@ -35,9 +34,10 @@ class Monitored:
         self.node, self._cleanup, self.prompts = install(values | tiers), cleanup, count()
         self.provoked = set()
         self.restart()
-        objects, self._port = self.node.objects, free_port()
+        objects = self.node.objects
         rules = objects["PrometheusRule", "kvstore"]["spec"]
         self.alerts = {rule["alert"]: rule["expr"] for rule in rules["groups"][0]["rules"]}
+        self.live_alerts = self.alerts.keys() - ON_HISTORY
         self.dashboard = json.loads(objects["ConfigMap", "kvstore-grafana"]["data"]["kvstore.json"])
         (endpoint,) = objects["PodMonitor", "kvstore"]["spec"]["podMetricsEndpoints"]
         self.path, self.job = endpoint["path"], endpoint["relabelings"][0]["replacement"]
@@ -50,12 +50,8 @@ class Monitored:
             ],
         }
         (scratch / "rules.json").write_text(json.dumps(rules))
-        (scratch / "prometheus.json").write_text(json.dumps(config))
-        flags = ["--config.file=prometheus.json", f"--web.listen-address=127.0.0.1:{self._port}"]
-        self.prometheus = Program(["prometheus", *flags], scratch / "prometheus.log")
-        cleanup.enter_context(self.prometheus).wait_for(
-            lambda: get(self._port, "/-/ready")[0] == 200
-        )
+        self.prometheus = cleanup.enter_context(Prometheus(scratch, config))
+        self.query = self.prometheus.query
         self.prometheus.wait_for(lambda: self.query("kvstore_engines"))
 
     def restart(self):
@@ -64,11 +60,6 @@ class Monitored:
         self.service = self.node.pod("kvstore").start().running["kvstore"]
         client = AdminClient(self.node.address("kvstore"), token="for-admins")
         self.client = self._cleanup.enter_context(client)
-
-    def query(self, expression):
-        status, text = get(self._port, f"/api/v1/query?{urlencode({'query': expression})}")
-        assert status == 200, text
-        return json.loads(text)["data"]["result"]
 
     def save(self, blocks=1):
         """A new prompt, which is then below host memory alone."""
@@ -93,15 +84,17 @@ def monitor(install, scratch, cleanup):
     return lambda **tiers: Monitored(install, tiers, scratch, cleanup)
 
 
-def test_every_metric_is_in_a_real_scrape_and_every_panel_has_data(monitor, redis):
+def test_every_metric_is_in_a_real_scrape_and_every_panel_has_data(monitor, redis, engine):
     monitored = monitor(redis={"url": redis.url}, disk=DISK)
+    stand_in = monitored.node.pod("kvstore-vllm").start(engine).running["vllm"]
+    stand_in.wait_for(lambda: monitored.query("kvstore_tenant_prompt_tokens_total"))
     assert monitored.client.get(monitored.save(), **TARGET)
     panels = [it["expr"] for panel in monitored.dashboard["panels"] for it in panel["targets"]]
     text = get(monitored.node.ports[9410], monitored.path)[1]
     scraped = {it.name for family in text_string_to_metric_families(text) for it in family.samples}
     named = set(re.findall(r"\bkvstore_\w+", json.dumps([monitored.dashboard, monitored.alerts])))
     assert named and named - scraped == set()
-    variables = {"$job": monitored.job, "$pod": ".*", "$__rate_interval": "1m"}
+    variables = {"$job": monitored.job, "$pod": ".*", "$__rate_interval": "1m", "$__range": "1h"}
     for expression in panels:
         query = re.sub(r"\$\w+", lambda found: variables[found[0]], expression)
         monitored.prometheus.wait_for(lambda query=query: monitored.query(query))
@@ -128,7 +121,7 @@ def test_each_alert_is_quiet_until_its_fault_and_is_in_the_manual(monitor, redis
 
     assert client.get(monitored.save(), **TARGET)
     monitored.prometheus.wait_for(lambda: monitored.query("rate(kvstore_prefetches_total[1m]) > 0"))
-    monitored.prometheus.wait_for(lambda: not any(map(monitored.fires, monitored.alerts)))
+    monitored.prometheus.wait_for(lambda: not any(map(monitored.fires, monitored.live_alerts)))
 
     provoke("KVStoreCorruptBlocks", corrupt)
     long = monitored.save(15)
@@ -148,7 +141,7 @@ def test_each_alert_is_quiet_until_its_fault_and_is_in_the_manual(monitor, redis
     provoke("KVStoreDroppingSaves", monitored.save)
     provoke("KVStoreRestarting", restart)
     provoke("KVStoreDown", monitored.service.kill)
-    assert monitored.provoked == {alert for alert in monitored.alerts if "Disk" not in alert}
+    assert monitored.provoked == {alert for alert in monitored.live_alerts if "Disk" not in alert}
     manual = (ROOT / "docs/kubernetes.md").read_text()
     assert set(re.findall(r"^\| `(KVStore\w+)`", manual, re.M)) == set(monitored.alerts)
 
@@ -171,7 +164,7 @@ def test_each_disk_alert_is_quiet_until_its_fault(monitor, scratch):
 
     assert monitored.client.get(monitored.save(), **TARGET)
     monitored.prometheus.wait_for(lambda: monitored.query("rate(kvstore_prefetches_total[1m]) > 0"))
-    monitored.prometheus.wait_for(lambda: not any(map(monitored.fires, monitored.alerts)))
+    monitored.prometheus.wait_for(lambda: not any(map(monitored.fires, monitored.live_alerts)))
 
     monitored.provoke("KVStoreDiskCorruptBlocks", corrupt)
     assert not monitored.fires("KVStoreCorruptBlocks")
@@ -181,4 +174,4 @@ def test_each_disk_alert_is_quiet_until_its_fault(monitor, scratch):
     assert not monitored.fires("KVStoreDroppingSaves")
     monitored.provoke("KVStoreDiskDown", lose_drive)
     assert get(monitored.node.ports[9410], "/healthz")[0] == 200
-    assert monitored.provoked == {alert for alert in monitored.alerts if "Disk" in alert}
+    assert monitored.provoked == {alert for alert in monitored.live_alerts if "Disk" in alert}

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 import kvstore
-from deploy.chart import DRIVES, EVERYTHING, ROUTED, SIDECAR_DISK, VALKEY
+from deploy.chart import DRIVES, EVERYTHING, ROUTED, SIDECAR_DISK, VALKEY, added_to_container
 from deploy.images import IS_ROOT
 from deploy.kubelet import get
 from kvstore.tools.local_redis import free_port
@@ -135,6 +135,7 @@ def test_an_engine_outlives_its_services_pod_and_lets_go_of_the_old_arena(
     new = node.pod("kvstore").start()
     vllm.wait_for(lambda: status(new)["engines"] and old_arena not in arenas())
     assert len(arenas()) == 1
+    assert 'node_name="node/inference/kvstore"' in get(node.ports[9410], "/metrics")[1]
     with kvstore.Client(node.address("kvstore"), token="for-data") as client:
         assert client.get(TOKENS, engine=engines_pod.name) == BLOCKS
 
@@ -146,6 +147,19 @@ def test_both_example_engines_attach_to_their_nodes_service(install, engine):
     service.running["kvstore"].wait_for(
         lambda: {it["name"] for it in status(service)["engines"]} == names
     )
+
+
+@pytest.mark.parametrize(
+    ("values", "file"),
+    [
+        ({"trace": {"enabled": True}}, "/var/lib/kvstore-trace/trace.jsonl"),
+        (added_to_container("own") | {"config": {"trace_file": "/mnt/own/a"}}, "/mnt/own/a"),
+    ],
+)
+def test_the_service_opens_its_trace_in_a_volume(install, values, file):
+    pod = install(values).pod("kvstore").start()
+    assert pod.exec("kvstore", "cat", file).returncode == 0
+    assert [path for it in pod.volumes.values() for path in it.glob(Path(file).name)]
 
 
 def put_and_stop(pod):

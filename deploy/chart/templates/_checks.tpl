@@ -27,6 +27,10 @@
     (and $v.memoryHeadroom (lt (include "kvstore.mebibytes" $v.memoryHeadroom | int64) 256))
   "a DaemonSet needs runAsGroup, which is the socket's group"
     (and (not $sidecar) (not $v.runAsGroup))
+  "daemonset.extraContainers, extraInitContainers and serviceAccountName need mode: daemonset: a sidecar is in the engine's pod, so set them under vllm or sglang"
+    (and $sidecar (or $v.daemonset.extraContainers $v.daemonset.extraInitContainers $v.daemonset.serviceAccountName))
+  "serviceAccount.annotations needs serviceAccount.create"
+    (and ($v.serviceAccount).annotations (not ($v.serviceAccount).create))
   "disk.hostPaths and disk.writeBudget need disk.size"
     (and (or $drives $disk.writeBudget) (not $disk.size))
   "in a DaemonSet, disk.size needs disk.hostPaths: list where the nodes' drives are mounted"
@@ -67,10 +71,6 @@
     (and $policy.enabled $v.monitoring.podMonitor (not $policy.scrapers))
 -}}
 {{- range $message, $found := $faults }}{{ if $found }}{{ fail $message }}{{ end }}{{ end -}}
-{{- $ours := `^(listen|socket_mode|metrics_listen|host_memory|disk_(path|size|write_budget)|drain_timeout|allow_unauthenticated|redis_url|.*_file)$` -}}
-{{- range $name, $_ := $v.config -}}
-{{- if regexMatch $ours $name -}}
-{{- fail (printf "the chart sets config.%s itself: see values.yaml for the value to use" $name) -}}
-{{- end -}}
-{{- end -}}
+{{- include "kvstore.settings.check" . -}}
+{{- include "kvstore.trace.check" . -}}
 {{- end }}

@@ -44,8 +44,18 @@ redis_password_file: /etc/kvstore/redis/{{ $v.redis.password.key }}
 {{- if $v.redis.sentinelPassword.secret }}
 redis_sentinel_password_file: /etc/kvstore/sentinel/{{ $v.redis.sentinelPassword.key }}
 {{- end }}
+{{- with include "kvstore.trace.file" . }}
+trace_file: {{ . }}
+{{- end }}
 {{- range $name, $value := $v.config }}
+{{- if kindIs "map" $value }}
+{{- /* Null removes an entry. */}}
+{{- $value = deepCopy $value }}
+{{- range $key, $each := $value }}{{ if kindIs "invalid" $each }}{{ $_ := unset $value $key }}{{ end }}{{ end }}
+{{- end }}
+{{- if not (kindIs "invalid" $value) }}
 {{ $name }}: {{ toJson $value }}
+{{- end }}
 {{- end }}
 {{- end }}
 

@@ -36,16 +36,16 @@ spec:
         kubectl.kubernetes.io/default-container: {{ $name }}
         {{- include "kvstore.engine.annotations" $ | nindent 8 }}
     spec:
-      {{- include "kvstore.podDefaults" $ | nindent 6 }}
+      {{- include "kvstore.podDefaults" (list $ $engine) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 60 }}
       nodeSelector: {{ toJson $engine.nodeSelector }}
       tolerations: {{ toJson $engine.tolerations }}
       securityContext:
         runAsNonRoot: true
         {{- include "kvstore.engine.securityContext" $ | nindent 8 }}
-      {{- with include "kvstore.engine.initContainers" $ }}
+      {{- with print (include "kvstore.engine.initContainers" $) (include "kvstore.items" $engine.extraInitContainers) }}
       initContainers:
-        {{- . | nindent 8 }}
+        {{- trim . | nindent 8 }}
       {{- end }}
       containers:
         - name: {{ $name }}
@@ -55,13 +55,7 @@ spec:
             {{- range concat .own.args ($engine.args | default list) }}
             - {{ kindIs "string" . | ternary . (toJson .) | quote }}
             {{- end }}
-          env:
-            - name: POD_NAME
-              valueFrom: {fieldRef: {fieldPath: metadata.name}}
-            - {name: HOME, value: /home/{{ $name }}}
-            - {name: USER, value: {{ $name }}}
-            {{- with .own.env }}{{ toYaml . | nindent 12 }}{{ end }}
-            {{- with $engine.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          {{- include "kvstore.env" (list (include "kvstore.example.env" .) $engine) | nindent 10 }}
           workingDir: /home/{{ $name }}
           ports:
             - {name: http, containerPort: 8000}
@@ -73,7 +67,7 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
-          resources: {{ toJson $engine.resources }}
+          resources: {{ include "kvstore.example.resources" $engine }}
           securityContext:
             {{- if $.Values.runAsUser }}
             # The user that vLLM's image is prepared for. SGLang's names none.
@@ -86,10 +80,10 @@ spec:
             - {name: home, mountPath: /home/{{ $name }}}
             # For the engine's own workers. The arena does not use it.
             - {name: shm, mountPath: /dev/shm}
+            {{- include "kvstore.items" $engine.extraVolumeMounts | indent 12 }}
+        {{- include "kvstore.items" $engine.extraContainers | indent 8 }}
       volumes:
-        {{- include "kvstore.engine.volumes" $ | nindent 8 }}
-        - {name: home, emptyDir: {}}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+        {{- include "kvstore.overlaid" (list (include "kvstore.example.volumes" $) $engine.extraVolumes) | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service
@@ -105,4 +99,30 @@ spec:
 {{/* kvstore's settings in an example engine. Routers know the engine by its pod's name. */}}
 {{- define "kvstore.example.settings" -}}
 {"service": "{{ include "kvstore.socket" . }}", "name": "$(POD_NAME)"}
+{{- end }}
+
+{{- define "kvstore.example.env" -}}
+- name: POD_NAME
+  valueFrom: {fieldRef: {fieldPath: metadata.name}}
+- {name: HOME, value: /home/{{ .name }}}
+- {name: USER, value: {{ .name }}}
+{{- include "kvstore.items" .own.env }}
+{{- end }}
+
+{{- define "kvstore.example.volumes" -}}
+{{ include "kvstore.engine.volumes" . }}
+- {name: home, emptyDir: {}}
+- {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+{{- end }}
+
+{{/*
+The memory request is not in values.yaml, where Helm would merge it with a user's limit: a lower limit
+would be invalid, and a higher one would no longer be the request as well.
+*/}}
+{{- define "kvstore.example.resources" -}}
+{{- $resources := .resources | default dict | deepCopy -}}
+{{- if and (kindIs "invalid" ($resources.requests).memory) (not ($resources.limits).memory) -}}
+{{- $_ := set $resources "requests" (set ($resources.requests | default dict) "memory" "8Gi") -}}
+{{- end -}}
+{{- toJson $resources -}}
 {{- end }}

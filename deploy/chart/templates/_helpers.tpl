@@ -57,10 +57,15 @@ runAsNonRoot: true
 {{- end }}
 {{- end }}
 
+{{/* Takes the context and the pod's own values. */}}
 {{- define "kvstore.podDefaults" -}}
-automountServiceAccountToken: false
+{{- $ := first . -}}
+automountServiceAccountToken: {{ ($.Values.serviceAccount).automountToken | default false }}
+{{- with (last .).serviceAccountName | default (include "kvstore.serviceAccount" $) }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 enableServiceLinks: false
-{{- with .Values.imagePullSecrets }}
+{{- with $.Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}

@@ -5,6 +5,16 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
+{{- define "kvstore.serviceEnv" -}}
+- {name: KVSTORE_CONFIG, value: /etc/kvstore/config/kvstore.yaml}
+{{- /* The default is the pod's name, which an upgrade changes. A node may have several releases. */}}
+{{- if eq .Values.mode "daemonset" }}
+- name: NODE_NAME
+  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+- {name: KVSTORE_NODE_NAME, value: "$(NODE_NAME)/{{ .Release.Namespace }}/{{ include "kvstore.name" . }}"}
+{{- end }}
+{{- end }}
+
 {{- define "kvstore.container" -}}
 {{- $v := .Values -}}
 {{- $arena := include "kvstore.mebibytes" $v.hostMemory | int64 -}}
@@ -12,13 +22,13 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- $headroom := $v.memoryHeadroom | default (printf "%dMi" (add 512 (div $arena 64))) -}}
 {{- $diskIndex := include "kvstore.disk.indexMebibytes" . -}}
 {{- $memory := printf "%dMi" (add $arena (include "kvstore.mebibytes" $headroom) $diskIndex) -}}
-{{- /* So that the scheduler finds a node with room for a sidecar's emptyDir. */ -}}
-{{- $storage := and (eq $v.mode "sidecar") (include "kvstore.disk.mebibytes" .) -}}
+{{- /* So that the scheduler finds a node with room for the emptyDirs: a sidecar's disk, and a trace. */ -}}
+{{- $disk := eq $v.mode "sidecar" | ternary (include "kvstore.disk.mebibytes" .) 0 -}}
+{{- $storage := add $disk (include "kvstore.trace.mebibytes" .) -}}
 name: kvstore
 {{ include "kvstore.image" . }}
 args: [serve]
-env:
-  - {name: KVSTORE_CONFIG, value: /etc/kvstore/config/kvstore.yaml}
+{{ include "kvstore.env" (list (include "kvstore.serviceEnv" .) $v) }}
 ports:
   - {name: kv-metrics, containerPort: {{ int $v.metricsPort }}}
   {{- if $v.grpc.enabled }}
@@ -63,6 +73,10 @@ volumeMounts:
   - {name: kvstore-{{ $folder }}, mountPath: /etc/kvstore/{{ $folder }}, readOnly: true}
   {{- end }}
   {{- with include "kvstore.disk.mounts" . }}{{ trim . | nindent 2 }}{{ end }}
+  {{- with include "kvstore.trace.file" . }}
+  - {name: kvstore-trace, mountPath: {{ dir . }}}
+  {{- end }}
+  {{- include "kvstore.items" $v.extraVolumeMounts | indent 2 }}
 {{- end }}
 
 {{- define "kvstore.socketVolume" -}}
@@ -90,6 +104,11 @@ volumeMounts:
       {{- end }}
 {{- end }}
 {{- include "kvstore.disk.volumes" . }}
+{{- if include "kvstore.trace.file" . }}
+- name: kvstore-trace
+  emptyDir: {}
+{{- end }}
+{{- include "kvstore.items" .Values.extraVolumes }}
 {{- end }}
 
 {{/* Settings are read once, so a change must replace the pod. */}}

@@ -24,15 +24,16 @@ spec:
         {{- include "kvstore.configChecksum" . | nindent 8 }}
         {{- with $set.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      {{- include "kvstore.podDefaults" . | nindent 6 }}
+      {{- include "kvstore.podDefaults" (list . $set) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 20 }}
       {{- range $field := list "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
       {{- with get $set $field }}
       {{ $field }}: {{ toJson . }}
       {{- end }}
       {{- end }}
-      {{- if $set.prepareHostPath }}
+      {{- if or $set.prepareHostPath $set.extraInitContainers }}
       initContainers:
+        {{- if $set.prepareHostPath }}
         # The kubelet makes the folder root's, and fsGroup does not apply to a host path. An owner
         # needs no capability to give a folder to its own group.
         {{- $folders := "/run/kvstore" }}
@@ -53,9 +54,12 @@ spec:
           volumeMounts:
             - {name: kvstore-socket, mountPath: /run/kvstore}
             {{- with include "kvstore.disk.mounts" . }}{{ trim . | nindent 12 }}{{ end }}
+        {{- end }}
+        {{- include "kvstore.items" $set.extraInitContainers | indent 8 }}
       {{- end }}
       containers:
         - {{ include "kvstore.container" . | indent 10 | trim }}
+        {{- include "kvstore.items" $set.extraContainers | indent 8 }}
       volumes:
         {{- include "kvstore.volumes" . | nindent 8 }}
 {{- end }}

@@ -26,7 +26,10 @@ metadata:
     {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   {{- $job := printf "job=%q" (include "kvstore.job" .) }}
-  {{- .Files.Get "files/alerts.yaml" | replace `job="kvstore"` $job | fromYaml | toYaml | nindent 2 }}
+  {{- $daemonset := printf "namespace=%q, daemonset=%q" .Release.Namespace (include "kvstore.name" .) }}
+  {{- $engines := printf "container=~%q" (join "|" ($monitoring.engineContainers | default (list "vllm" "sglang"))) }}
+  {{- $rules := .Files.Get "files/alerts.yaml" | replace `job="kvstore"` $job | replace `daemonset="kvstore"` $daemonset }}
+  {{- $rules | replace `container=~"vllm|sglang"` $engines | fromYaml | toYaml | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---

@@ -1,5 +1,6 @@
 {{- if .Values.router.enabled }}
 {{- $name := include "kvstore.name" . }}
+{{- $router := .Values.router }}
 {{- $hosts := list }}
 {{- range until (int .Values.vllm.replicas) }}
 {{- $hosts = append $hosts (printf "%s-vllm-%d.%s-engines.%s.svc" $name . $name $.Release.Namespace) }}
@@ -20,7 +21,10 @@ spec:
         app.kubernetes.io/name: vllm-router
         kvstore-router: {{ $name }}
     spec:
-      {{- include "kvstore.podDefaults" . | nindent 6 }}
+      {{- include "kvstore.podDefaults" (list . $router) | nindent 6 }}
+      {{- with $router.extraInitContainers }}
+      initContainers: {{ toJson . }}
+      {{- end }}
       containers:
         - name: router
           image: {{ quote .Values.router.image }}
@@ -44,6 +48,7 @@ spec:
             {{- range .Values.router.args }}
             - {{ kindIs "string" . | ternary . (toJson .) | quote }}
             {{- end }}
+          {{- if or $router.env $router.envFrom }}{{ include "kvstore.env" (list "" $router) | nindent 10 }}{{ end }}
           ports:
             - {name: http, containerPort: 30000}
           readinessProbe:
@@ -52,6 +57,13 @@ spec:
           securityContext:
             {{- include "kvstore.identity" . | nindent 12 }}
             {{- include "kvstore.confined" . | nindent 12 }}
+          {{- with $router.extraVolumeMounts }}
+          volumeMounts: {{ toJson . }}
+          {{- end }}
+        {{- include "kvstore.items" $router.extraContainers | indent 8 }}
+      {{- with $router.extraVolumes }}
+      volumes: {{ toJson . }}
+      {{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -21,7 +21,10 @@ spec:
         kvstore-valkey: {{ include "kvstore.name" . }}
         app.kubernetes.io/instance: {{ .Release.Name | quote }}
     spec:
-      {{- include "kvstore.podDefaults" . | nindent 6 }}
+      {{- include "kvstore.podDefaults" (list . $valkey) | nindent 6 }}
+      {{- with $valkey.extraInitContainers }}
+      initContainers: {{ toJson . }}
+      {{- end }}
       nodeSelector: {{ toJson $valkey.nodeSelector }}
       tolerations: {{ toJson $valkey.tolerations }}
       containers:
@@ -38,6 +41,7 @@ spec:
               exec valkey-server --port 6379 --bind {{ eq .Values.bindAddress "[::]" | ternary "0.0.0.0 ::" "0.0.0.0" }} \
                 --save '' --maxmemory {{ $data }}mb --maxmemory-policy allkeys-lru \
                 --user default on "#$digest" '~*' +@all
+          {{- if or $valkey.env $valkey.envFrom }}{{ include "kvstore.env" (list "" $valkey) | nindent 10 }}{{ end }}
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:
@@ -51,12 +55,15 @@ spec:
             {{- include "kvstore.confined" . | nindent 12 }}
           volumeMounts:
             - {name: password, mountPath: /etc/valkey, readOnly: true}
+            {{- include "kvstore.items" $valkey.extraVolumeMounts | indent 12 }}
+        {{- include "kvstore.items" $valkey.extraContainers | indent 8 }}
       volumes:
         - name: password
           secret:
             secretName: {{ quote .Values.redis.password.secret }}
             items:
               - {key: {{ quote .Values.redis.password.key }}, path: password}
+        {{- include "kvstore.items" $valkey.extraVolumes | indent 8 }}
 ---
 apiVersion: v1
 kind: Service
