@@ -68,7 +68,8 @@ class Index:
         # The size of each tenant's listed blocks, for those that have any.
         self.size_of_tenant: Counter[bytes] = Counter()
 
-    def create(self, slot: int, size: int) -> Block:
+    def create(self, slot: int, size: int, tenant: bytes = NO_TENANT) -> Block:
+        """Only an index with quotas counts a slot as its tenant's before `publish`."""
         self.pinned_size += size
         return Block(slot, size)
 

@@ -53,14 +53,37 @@ def seconds_to_next_use(advice: Advice, elapsed: float) -> float:
     return max(advice.seconds - elapsed, _LATENESS * elapsed)
 
 
+class ChainRanking:
+    """Advised chains, by how far off their next use is."""
+
+    def __init__(self) -> None:
+        self.chains: dict[AdvisedChain, None] = {}
+        # The furthest is last.
+        self._order: list[AdvisedChain] = []
+        self._ranked_at = -math.inf
+
+    def furthest(self, now: float) -> AdvisedChain | None:
+        """Of those that have a block to give."""
+        if now - self._ranked_at > _RERANK_SECONDS:
+            ranked = (chain for chain in self.chains if chain.queue)
+            self._order = sorted(ranked, key=lambda chain: chain.wait(now))
+            self._ranked_at = now
+        while self._order and not self._order[-1].queue:
+            self._order.pop()
+        return self._order[-1] if self._order else None
+
+    def expect_block(self, chain: AdvisedChain) -> None:
+        """Call it before the chain's queue grows."""
+        if not (chain.queue or (self._order and self._order[-1] is chain)):
+            self._ranked_at = -math.inf
+
+
 class Advised(Policy[Block]):
     def __init__(self, ordinary: Policy[Block], capacity: int, clock: Callable[[], float]) -> None:
         self._ordinary, self._trusted, self._clock = ordinary, TRUSTED_SHARE * capacity, clock
-        self._chains: dict[AdvisedChain, None] = {}
+        self._ranking = ChainRanking()
+        self._chains = self._ranking.chains
         self._awaited: dict[tuple[Table | None, bytes], AdvisedChain] = {}
-        # The furthest is last.
-        self._ranking: list[AdvisedChain] = []
-        self._ranked_at = -math.inf
         self.advised_size = 0
 
     def advise(self, advice: Advice, names: Sequence[tuple[Table, bytes]]) -> AdvisedChain:
@@ -106,16 +129,10 @@ class Advised(Policy[Block]):
         self._ordinary.use(chain, parent)
 
     def pop(self) -> Block | None:
-        if not self.advised_size or not (furthest := self._furthest(now := self._clock())):
+        if not self.advised_size or not (furthest := self._ranking.furthest(now := self._clock())):
             return self._ordinary.pop()
-        wait = furthest.wait(now)
-        if wait < math.inf and (block := self._ordinary.pop()):
-            if self.advised_size <= self._trusted or now - block.used_at >= wait:
-                return block
-            self._ordinary.restore(block)
-        block, _ = furthest.queue.popitem()
-        furthest.parked.add(block)
-        return block
+        trusted = self.advised_size <= self._trusted
+        return self._pop_either(furthest, self._ordinary.pop, trusted, now)
 
     def restore(self, block: Block) -> None:
         if type(block.stamp) is AdvisedChain:
@@ -131,14 +148,21 @@ class Advised(Policy[Block]):
     def discard(self, block: Block) -> None:
         self._let_go(block)
 
-    def _furthest(self, now: float) -> AdvisedChain | None:
-        if now - self._ranked_at > _RERANK_SECONDS:
-            ranked = (chain for chain in self._chains if chain.queue)
-            self._ranking = sorted(ranked, key=lambda chain: chain.wait(now))
-            self._ranked_at = now
-        while self._ranking and not self._ranking[-1].queue:
-            self._ranking.pop()
-        return self._ranking[-1] if self._ranking else None
+    def _pop_either(
+        self,
+        furthest: AdvisedChain,
+        pop_ordinary: Callable[[], Block | None],
+        trusted: bool,
+        now: float,
+    ) -> Block:
+        wait = furthest.wait(now)
+        if wait < math.inf and (block := pop_ordinary()):
+            if trusted or now - block.used_at >= wait:
+                return block
+            self._ordinary.restore(block)
+        block, _ = furthest.queue.popitem()
+        furthest.parked.add(block)
+        return block
 
     def _keeps(self, block: Block) -> bool:
         """Whether a block that is in use is ours to rank."""
@@ -160,8 +184,7 @@ class Advised(Policy[Block]):
 
     def _enqueue(self, block: Block) -> None:
         chain = block.stamp
-        if not (chain.queue or (self._ranking and self._ranking[-1] is chain)):
-            self._ranked_at = -math.inf
+        self._ranking.expect_block(chain)
         chain.parked.discard(block)
         chain.queue[block] = None
 

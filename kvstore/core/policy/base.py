@@ -53,6 +53,10 @@ class Policy(ABC, Generic[T]):
     def use(self, chain: Sequence[T], parent: T | None) -> None:
         """These blocks, given head first, have been read or written. Some may be new."""
 
+    def use_without_learning(self, chain: Sequence[T]) -> None:
+        """As `use`, for blocks whose requests it is not told of."""
+        self.use(chain, None)
+
     @abstractmethod
     def pop(self) -> T | None:
         """Remove and return the block that is least worth keeping."""

@@ -114,6 +114,10 @@ class History:
                 self._unasked.popitem(last=False)[1].away = 0
         return cohort
 
+    def unwatched(self) -> Cohort:
+        """A cohort whose returns are not counted, so it keeps the odds of the average block."""
+        return Cohort(self._odds_of(("unwatched",)), self.now)
+
     def _tick(self) -> None:
         self.now += 1
         self._to_fit[0].fit()  # One kind a request, in turn.

@@ -65,6 +65,14 @@ class Learned(Policy[T]):
                 seam = self._rings[block.stamp.odds]
                 block.link(seam.older, seam)
 
+    def use_without_learning(self, chain: Sequence[T]) -> None:
+        cohort = self._history.unwatched()
+        seam = self._rings[cohort.odds]
+        for block in reversed(chain):
+            block.stamp = cohort
+            block.unlink()
+            block.link(seam.older, seam)
+
     def pop(self) -> T | None:
         if self._leaving.newer is self._leaving:
             self._choose()

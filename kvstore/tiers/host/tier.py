@@ -14,6 +14,7 @@ from kvstore.core.policy.choice import POLICIES
 from kvstore.core.quotas import Quotas
 from kvstore.core.stats import Stats
 from kvstore.core.tenants import NO_TENANT
+from kvstore.tiers.host.quota_index import QuotaIndex
 
 # Eviction follows the policy for this many times the room needed, before a run of
 # neighbours goes instead.
@@ -56,8 +57,14 @@ class HostTier:
         self._places = _Places()
         # Where the last search for a run gave up, if it did.
         self._search_from: int | None = None
-        self.policy = Advised(POLICIES[policy](), size, time.monotonic)
-        self.index = Index(self.policy, self._free)
+        self._by_quota: QuotaIndex | None = None
+        if quotas:
+            self._by_quota = QuotaIndex(POLICIES[policy], size, quotas, time.monotonic, self._free)
+            self.policy: Advised = self._by_quota.policy
+            self.index: Index = self._by_quota
+        else:
+            self.policy = Advised(POLICIES[policy](), size, time.monotonic)
+            self.index = Index(self.policy, self._free)
         self.tables: dict[Namespace, Table] = {}
         self.namespaces: dict[str, Namespace] = {}
         # The bytes of all their descriptions.
@@ -71,6 +78,8 @@ class HostTier:
         self.on_release: Callable[[], None] = lambda: None
         # Lets go of some pins that may give way, and says whether there were any.
         self.yield_pins: Callable[[], bool] = lambda: False
+        # The same, of one tenant's pins.
+        self.yield_pins_of: Callable[[bytes], bool] = lambda _: False
         # How many such pins each block has.
         self.count_yielding_pins: Callable[[], Mapping[Block, int]] = dict
 
@@ -97,25 +106,33 @@ class HostTier:
         """A pinned slot that nobody else can see, or None if there is no room."""
         if self.sealed:
             return None
-        size, freed = namespace.slot_bytes, 0
+        size, freed, by_quota = namespace.slot_bytes, 0, self._by_quota
         run: list[Block] = []
         while (offset := self._extents.take(size)) is None:
             if run and freed >= _PATIENCE * size:
                 self._evict_neighbour(run.pop())
                 continue
-            victim = self.index.choose_victim()
-            if victim is None and self.yield_pins():
-                continue
-            victim = victim or self.index.choose_victim(ancestors=not spare_ancestors)
+            victim = (
+                by_quota.choose_by_quota(tenant, size, self._extents.free) if by_quota else None
+            )
+            if victim is None and by_quota and not by_quota.may_take_from_all(tenant, size):
+                if self.yield_pins_of(tenant):
+                    continue
+                victim = None if spare_ancestors else by_quota.ancestor_of(tenant)
+            elif victim is None:
+                victim = self.index.choose_victim()
+                if victim is None and self.yield_pins():
+                    continue
+                victim = victim or self.index.choose_victim(ancestors=not spare_ancestors)
             if victim is None:
                 return None
             # Small blocks evicted here and there may never make room, so first see that some can.
-            if victim.size < size and not run and not (run := self._find_run(victim, size)):
+            if victim.size < size and not run and not (run := self._find_run(victim, size, tenant)):
                 self.index.reprieve(victim)
                 return None
             self._evict(victim)
             freed += victim.size
-        block = self.index.create(offset, size)
+        block = self.index.create(offset, size, tenant)
         self._places.set(offset, size, block)
         return block
 
@@ -155,18 +172,34 @@ class HostTier:
     def close(self) -> None:
         os.close(self.descriptor)
 
-    def _find_run(self, near: Block, size: int) -> list[Block]:
+    def _find_run(self, near: Block, size: int, tenant: bytes) -> list[Block]:
         """Neighbours, last first, whose eviction would leave a hole of `size`, if any would."""
         first = near.slot
         if self._search_from is not None and self._places.starting_at(self._search_from):
             first = self._search_from
+        if by_quota := self._by_quota:
+
+            def is_protected(block: Block) -> bool:
+                return block.tenant != tenant and by_quota.is_within_quota(block.tenant)
+
+            confined = not by_quota.may_take_from_all(tenant, size)
+            if confined or not by_quota.is_within_quota(near.tenant):
+                run = self._search(first, size, {}, is_protected)
+                if run or confined:
+                    return run[::-1]
         run = self._search(first, size, {})
         if not run and (yielding := self.count_yielding_pins()):
             run = self._search(first, size, yielding)
         return run[::-1]
 
-    def _search(self, first: int, size: int, yielding: Mapping[Block, int]) -> list[Block]:
-        """Once round the arena. Only pins beyond the `yielding` ones keep a block out of a run."""
+    def _search(
+        self,
+        first: int,
+        size: int,
+        yielding: Mapping[Block, int],
+        is_protected: Callable[[Block], bool] | None = None,
+    ) -> list[Block]:
+        """Once round the arena. Pins beyond the `yielding` ones keep a block out of a run."""
         searched, self._search_from = 0, None
         for start, stop in ((first, self.size), (0, min(first + size, self.size))):
             offset, run = start, list[Block]()
@@ -178,7 +211,8 @@ class HostTier:
                     assert block
                     offset += block.size
                     run.append(block)
-                    if block.pins and block.pins > yielding.get(block, 0):
+                    pinned = block.pins and block.pins > yielding.get(block, 0)
+                    if pinned or (is_protected and is_protected(block)):
                         searched += len(run)
                         start, run = offset, []
                         if searched >= _MAX_SEARCHED:

@@ -1,0 +1,191 @@
+"""Ranks every block twice: among all blocks, and among its own tenant's.
+
+The first ranking is for when nobody is over its share. The second sees only that tenant's
+requests, so no other tenant's traffic changes what it learns or remembers.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from kvstore.core.index import Block
+from kvstore.core.policy.base import Entry, Policy
+from kvstore.core.policy.lru import LRU
+from kvstore.core.tenants import NO_TENANT
+
+# A policy that learns takes megabytes, so only this many tenants have one. The rest have LRU.
+MAX_LEARNERS = 32
+# A tenant is considered for one each time it has made this many requests, if it has filled this
+# much of its quota.
+_REQUESTS_TO_LEARN, _FILL_TO_LEARN = 16, 1 / 16
+# A tenant that writes less than this share of all blocks is no flood, whatever its quota.
+_LEAST_FLOOD = 1 / 16
+
+
+class Twin(Entry):
+    """A block's place in its tenant's ranking."""
+
+    __slots__ = ("block",)
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.key = block.key
+        self.block: Block | None = block
+
+
+class TwinnedBlock(Block):
+    __slots__ = ("twin",)
+
+    def __init__(self, slot: int, size: int) -> None:
+        super().__init__(slot, size)
+        self.twin: Twin | None = None
+
+
+@dataclass(slots=True)
+class _Own:
+    policy: Policy[Twin]
+    blocks: int = 0
+    size: int = 0
+    requests: int = 0
+
+
+class Floods:
+    """The tenants who lately wrote more than their quota while the tier was filled once."""
+
+    def __init__(self, capacity: int, quota_of: Callable[[bytes], float]) -> None:
+        self._capacity, self._quota_of = capacity, quota_of
+        self._written: Counter[bytes] = Counter()
+        self._total = 0
+        self._now: set[bytes] = set()
+        self._before: set[bytes] = set()
+
+    def __contains__(self, tenant: bytes) -> bool:
+        return tenant in self._now or tenant in self._before
+
+    def count_write(self, tenant: bytes, size: int) -> None:
+        if self._total + size > self._capacity:
+            self._written.clear()
+            self._total, self._now, self._before = 0, set(), self._now
+        self._total += size
+        self._written[tenant] += size
+        if self._written[tenant] > max(self._quota_of(tenant), _LEAST_FLOOD * self._capacity):
+            self._now.add(tenant)
+
+
+class ByTenant(Policy[Any]):
+    """Of `TwinnedBlock`s. A block that one ranking has popped keeps its place in the other."""
+
+    def __init__(
+        self,
+        make_policy: Callable[[], Policy[Any]],
+        capacity: int,
+        quota_of: Callable[[bytes], float],
+    ) -> None:
+        self._make_policy, self._capacity, self._quota_of = make_policy, capacity, quota_of
+        self._common: Policy[TwinnedBlock] = make_policy()
+        self._own: dict[bytes, _Own] = {}
+        # These stay when their tenants have no blocks, and so keep what they have learned.
+        self._learners: dict[bytes, _Own] = {}
+        self.floods = Floods(capacity, quota_of)
+        # Whose the next `request` is.
+        self.requester = NO_TENANT
+
+    def request(
+        self,
+        scope: int,
+        keys: Sequence[bytes],
+        held: Sequence[TwinnedBlock | None],
+        passed: int = 0,
+    ) -> None:
+        tenant = self.requester
+        if tenant not in self.floods:
+            self._common.num_blocks = self.num_blocks
+            self._common.request(scope, keys, held, passed)
+        if not (own := self._own.get(tenant)):
+            return
+        own.requests += 1
+        if tenant in self._learners:
+            twins = [each.twin if each and each.tenant == tenant else None for each in held]
+            own.policy.num_blocks = own.blocks
+            own.policy.request(scope, keys, twins, passed)
+        elif own.requests % _REQUESTS_TO_LEARN == 0 and not isinstance(self._common, LRU):
+            self._consider_learning(tenant, own)
+
+    def use(self, chain: Sequence[TwinnedBlock], parent: TwinnedBlock | None) -> None:
+        for tenant, group in groupby(chain, attrgetter("tenant")):
+            blocks = list(group)
+            if tenant in self.floods:
+                self._common.use_without_learning(blocks)
+            else:
+                self._common.use(blocks, parent)
+            twins = [block.twin or self._add_twin(block) for block in blocks]
+            before = parent.twin if parent and parent.tenant == tenant else None
+            self._own[tenant].policy.use(twins, before)
+            parent = blocks[-1]
+
+    def pop(self) -> Block | None:
+        return self._common.pop()
+
+    def pop_of(self, tenant: bytes) -> Block | None:
+        own = self._own.get(tenant)
+        twin = own.policy.pop() if own else None
+        return twin.block if twin else None
+
+    def restore(self, block: TwinnedBlock) -> None:
+        if not block.older:
+            self._common.restore(block)
+        if not (twin := block.twin or self._add_twin(block)).older:
+            self._own[block.tenant].policy.restore(twin)
+
+    def is_promising(self, block: TwinnedBlock) -> bool:
+        if block.twin and self._own[block.tenant].policy.is_promising(block.twin):
+            return True
+        return self._common.is_promising(block)
+
+    def discard(self, block: TwinnedBlock) -> None:
+        self._common.discard(block)
+        if twin := block.twin:
+            own = self._own[block.tenant]
+            own.policy.discard(twin)
+            block.twin = twin.block = None
+            own.blocks -= 1
+            own.size -= block.size
+            self._forget_if_empty(block.tenant)
+
+    def _add_twin(self, block: TwinnedBlock) -> Twin:
+        if not (own := self._own.get(block.tenant)):
+            own = self._own[block.tenant] = _Own(LRU())
+        own.blocks += 1
+        own.size += block.size
+        block.twin = Twin(block)
+        return block.twin
+
+    def _forget_if_empty(self, tenant: bytes) -> None:
+        if not self._own[tenant].blocks and tenant not in self._learners:
+            del self._own[tenant]
+
+    def _consider_learning(self, tenant: bytes, own: _Own) -> None:
+        quota = self._quota_of(tenant)
+        if quota >= self._capacity or own.size < _FILL_TO_LEARN * quota:
+            return
+        if len(self._learners) >= MAX_LEARNERS:
+            smallest = min(self._learners, key=lambda each: self._learners[each].size)
+            # By a margin, or tenants of about one size would take turns and learn nothing.
+            if own.size <= 2 * self._learners[smallest].size:
+                return
+            _change_policy(self._learners.pop(smallest), LRU())
+            self._forget_if_empty(smallest)
+        self._learners[tenant] = own
+        _change_policy(own, self._make_policy())
+
+
+def _change_policy(own: _Own, policy: Policy[Twin]) -> None:
+    """The blocks keep their order."""
+    twins = list(iter(own.policy.pop, None))
+    for twin in twins:
+        own.policy.discard(twin)
+    policy.use_without_learning(twins[::-1])
+    own.policy = policy
