@@ -1,115 +1,56 @@
-"""The commands that list or change what a service holds."""
+"""`mode`, `weights` and `verify`."""
 
 import sys
 from collections import deque
 
 import click
 
-from kvstore.cli.options import with_client
-from kvstore.cli.output import progress_bar, report, table
-from kvstore.client.admin_client import AdminClient
+from kvstore.cli.fleet import Fleet, Node, NotHereError, ask, group_by
+from kvstore.cli.fleet_report import name_nodes, node_table, report_nodes
+from kvstore.cli.options import with_fleet
+from kvstore.cli.output import progress_bar, report
+from kvstore.client.admin_client import AdminClient, Reply
+from kvstore.core.errors import NotFoundError
 from kvstore.core.mode import Mode
 from kvstore.core.stats import TIERS
-from kvstore.core.text import check_name, format_size, printable
-
-
-@click.command()
-@click.argument("namespace", required=False)
-@with_client
-def namespaces(client: AdminClient, as_json: bool, namespace: str | None) -> None:
-    """List the namespaces in every tier, or every field of one."""
-    listed = [each for each in client.namespaces()["namespaces"] if namespace in (None, each["id"])]
-    if namespace and not listed:
-        raise ValueError(f"there is no namespace {namespace!r}")
-    rows = [
-        (
-            each["id"],
-            each["fields"]["model"],
-            each["fields"].get("revision", "")[:12],
-            each["fields"].get("dtype", ""),
-            each["fields"]["block_size"],
-            format_size(each["host_bytes"]),
-            format_size(each["disk_bytes"])
-            if each["fields"]["model"]
-            else f"{each['disk_blocks']} blocks",
-            "yes" if each["in_remote"] else "no",
-            " ".join(each["engines"]),
-        )
-        for each in listed
-    ]
-    view = table(
-        ["id", "model", "revision", "dtype", "block", "host", "disk", "redis", "engines"], rows
-    )
-    if namespace:
-        view = table(["field", "value"], listed[0]["fields"].items())
-    report({"namespaces": listed}, as_json, view if listed else "no namespaces")
-
-
-@click.command()
-@click.argument("pin_id")
-@with_client
-def unpin(client: AdminClient, as_json: bool, pin_id: str) -> None:
-    """End a pin. `status` lists them."""
-    client.unpin(pin_id)
-    report({"unpinned": pin_id}, as_json, f"unpinned {pin_id}")
-
-
-@click.command()
-@click.option("--namespace", metavar="ID", help="One namespace.")
-@click.option("--all", "everything", is_flag=True, help="Every namespace.")
-@click.option(
-    "--tier",
-    "tiers",
-    type=click.Choice(TIERS),
-    multiple=True,
-    help="May be repeated. Defaults to device, host and disk: other machines share Redis.",
-)
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-@with_client
-def clear(
-    client: AdminClient,
-    as_json: bool,
-    namespace: str | None,
-    everything: bool,
-    tiers: tuple[str, ...],
-    yes: bool,
-) -> None:
-    """Forget blocks. No Redis key is touched that is not ours."""
-    if everything == bool(namespace):
-        raise click.UsageError("give --namespace ID or --all")
-    if not tiers:  # An older service would refuse the word "disk".
-        tiers = ("device", "host", *["disk"] * _has_disk(client))
-    scope = f"namespace {printable(namespace)}" if namespace else "every namespace"
-    if not (yes or click.confirm(f"Clear {scope} from {', '.join(tiers)}?", err=True)):
-        raise click.ClickException("nothing was cleared")
-    cleared = client.clear(namespace or None, tiers)
-    on_disk = f", {cleared['disk_blocks']} disk blocks" if "disk" in tiers else ""
-    report(
-        cleared,
-        as_json,
-        f"cleared {cleared['device_pools']} device pools, {cleared['host_blocks']} host blocks"
-        f"{on_disk} and {cleared['remote_values']} Redis values",
-    )
+from kvstore.core.text import check_name, format_size
 
 
 @click.command()
 @click.argument("mode", type=click.Choice([mode.value for mode in Mode]), required=False)
-@with_client
-def mode(client: AdminClient, as_json: bool, mode: str | None) -> None:
+@with_fleet
+def mode(fleet: Fleet, as_json: bool, mode: str | None) -> None:
     """Show or set the mode. It holds until the service restarts."""
-    reply = client.set_mode(Mode(mode)) if mode else {"mode": client.status()["mode"]}
-    was = f" (it was {reply['previous']})" if mode else ""
-    report(reply, as_json, f"the mode is {reply['mode']}{was}")
+
+    def get_or_set(node: Node) -> Reply:
+        if mode:
+            return node.client.set_mode(Mode(mode))
+        return {"mode": (node.status or node.client.status())["mode"]}
+
+    if fleet.is_one_node:
+        reply = get_or_set(fleet.nodes[0])
+        was = f" (it was {reply['previous']})" if mode else ""
+        report(reply, as_json, f"the mode is {reply['mode']}{was}")
+        return
+    answers = ask(fleet.nodes, get_or_set)
+    modes = {answer.node: answer.reply["mode"] for answer in answers if not answer.error}
+    groups = group_by(modes, modes.__getitem__)
+    summary = [
+        f"the mode is {name} on {len(nodes)} of {len(answers)} nodes"
+        + (f": {name_nodes(nodes)}" if len(groups) > 1 else "")
+        for name, nodes in groups.items()
+    ]
+    columns = ["mode", "previous"] if mode else ["mode"]
+    view = node_table(columns, answers, lambda reply: [reply[name] for name in columns])
+    report_nodes(answers, as_json, view, *["the nodes differ"] * (len(groups) > 1), *summary)
 
 
 @click.command()
 @click.argument("name")
 @click.option("--engine", metavar="NAME", help="This engine.")
 @click.option("--model", metavar="NAME", help="Every engine here that runs this model.")
-@with_client
-def weights(
-    client: AdminClient, as_json: bool, name: str, engine: str | None, model: str | None
-) -> None:
+@with_fleet
+def weights(fleet: Fleet, as_json: bool, name: str, engine: str | None, model: str | None) -> None:
     """Name the weights that a vLLM or SGLang engine has had since its last reset.
 
     Engines that started from the same weights and get the same NAME share blocks. Never use a
@@ -117,8 +58,21 @@ def weights(
     """
     if bool(engine) == bool(model):
         raise click.UsageError("give --engine or --model")
-    reply = client.name_weights(check_name(name), engine or None, model or None)
-    report(reply, as_json, *(f"{each} has the weights {name}" for each in reply["engines"]))
+    check_name(name)
+    if fleet.is_one_node:
+        reply = fleet.client.name_weights(name, engine or None, model or None)
+        report(reply, as_json, *(f"{each} has the weights {name}" for each in reply["engines"]))
+        return
+
+    def name_there(node: Node) -> Reply:
+        try:
+            return node.client.name_weights(name, engine or None, model or None)
+        except NotFoundError as error:
+            raise NotHereError(str(error)) from None
+
+    answers = ask(fleet.nodes, name_there)
+    view = node_table([f"engines with {name}"], answers, lambda reply: [" ".join(reply["engines"])])
+    report_nodes(answers, as_json, view)
 
 
 @click.command()
@@ -127,11 +81,12 @@ def weights(
 @click.option(
     "--tier", "tiers", type=click.Choice(TIERS[2:]), multiple=True, help="Defaults to both."
 )
-@with_client
+@with_fleet
 def verify(
-    client: AdminClient, as_json: bool, namespace: str | None, drop: bool, tiers: tuple[str, ...]
+    fleet: Fleet, as_json: bool, namespace: str | None, drop: bool, tiers: tuple[str, ...]
 ) -> None:
     """Read and check every value of ours on disk and in Redis. Exits with 1 if bad ones remain."""
+    client = fleet.client
     if "disk" in tiers and not _has_disk(client):  # An older service would check Redis instead.
         raise ValueError("this service has no disk_path")
     steps = client.verify(namespace, drop, tiers or TIERS[2:])

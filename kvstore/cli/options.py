@@ -1,23 +1,35 @@
 """Options that several commands share."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from kvstore.cli.fleet import Fleet
 from kvstore.cli.output import json_option, parsed_by
-from kvstore.client.admin_client import AdminClient
+from kvstore.core.address import default_address
 from kvstore.core.text import parse_duration, read_tokens
 
 Command = Callable[..., None]
+
+
+class _WholeValue(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """A socket's path may have spaces, at which click would split the variable."""
+        return [rv]
+
 
 SERVICE_OPTIONS = [
     click.option(
         "--service",
         envvar="KVSTORE_SERVICE",
         metavar="ADDRESS",
-        help="unix:///path or host:port. Defaults to where `kvstore serve` listens by default.",
+        type=_WholeValue(),
+        multiple=True,
+        help="unix:///path or host:port. Repeat it, or give a DNS name with many addresses, for"
+        " many nodes. Defaults to where `kvstore serve` listens by default.",
     ),
     *(
         click.option(
@@ -46,24 +58,29 @@ def duration_option(flag: str, default: str, text: str) -> Callable[[Command], C
     )
 
 
-def with_client(command: Command) -> Command:
-    """Adds the options that find the service, and passes a client as the first argument."""
+fetch_timeout_option = duration_option("--timeout", "30s", "How long to fetch for.")
+
+
+def with_fleet(command: Command) -> Command:
+    """Adds the options that find the services, and passes those as the first argument."""
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
-        with connect(options) as client:
-            command(client, **options)
+        with connect(options) as fleet:
+            command(fleet, **options)
 
     return add_options(SERVICE_OPTIONS, run)
 
 
-def connect(options: dict[str, Any]) -> AdminClient:
+def connect(options: dict[str, Any]) -> Fleet:
     """Takes the options that it uses out of `options`."""
     names = ("ca_file", "cert_file", "key_file", "server_name")
     tls = {name: options.pop(name) for name in names}
     token_file = options.pop("token_file")
     token = read_tokens(token_file)[0] if token_file else None
-    return AdminClient(options.pop("service"), token=token, **tls)
+    if (services := options.pop("service")) in ((), ("",)):
+        services = [os.environ.get("KVSTORE_SERVICE") or default_address()]
+    return Fleet(services, token=token, **tls)
 
 
 def add_options(options: list[Any], command: Command) -> Command:

@@ -45,6 +45,23 @@ def report(data: Any, as_json: bool, *parts: RenderableType) -> None:
         console().print(line(part) if isinstance(part, str) else part)
 
 
+def complain(level: str, message: str) -> None:
+    click.echo(f"{level}: {printable(message)}", err=True)
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def format_duration(seconds: float) -> str:
+    """In the largest unit of which there are at least two, or exactly one."""
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if (count := round(seconds / size, 1)) >= 2 or count == 1 or (unit == "s" and count > 1):
+            text = f"{count:,.0f}" if count >= 10 else f"{count:g}"
+            return f"{text} {'day' if (count, unit) == (1, 'days') else unit}"
+    return f"{seconds * 1000:.0f} ms" if seconds > 0 else "0 s"
+
+
 def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     """An option's type. Older releases of click would drop a ValueError's message."""
 

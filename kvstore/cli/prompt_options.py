@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,14 +13,20 @@ from typing import Any, NamedTuple
 import click
 
 from kvstore.cli.engine_api import EngineApi
+from kvstore.cli.fleet import Node, NotHereError
 from kvstore.cli.options import SERVICE_OPTIONS, Command, add_options, connect
 from kvstore.cli.rendering import is_token_ids, render
+from kvstore.cli.salts import read_salt, salt_file_option
 from kvstore.client.admin_client import AdminClient
 from kvstore.core.address import Address
 from kvstore.core.hub import hub_id_of
+from kvstore.core.tenants import tenant_id
 from kvstore.core.text import decode, read_text, read_tokens, suggest, without_comments
 
 _TARGETS = ("engine", "model", "namespace")
+_KINDS = ("request", "tokens", "keys", "text")
+# So that nodes that are asked at once load a tokenizer only once.
+_loading = threading.Lock()
 _PROMPT_OPTIONS = [
     click.option("--engine", help="An attached engine. Not needed if there is only one."),
     click.option("--model", help="The engines that run this model."),
@@ -40,6 +47,7 @@ _PROMPT_OPTIONS = [
     click.option(
         "--salt", help="The request's cache salt. With keys, the one they were made with."
     ),
+    salt_file_option,
     click.option("--lora", nargs=2, metavar="NAME PATH", help="The request's adapter."),
 ]
 
@@ -51,38 +59,67 @@ class GivenPrompt(NamedTuple):
     detokenize: Callable[[list[int]], str] | None
 
 
+# The engine, and so the tokenizer, may differ by node.
+PromptOn = Callable[[Node], GivenPrompt]
+
+
 def with_prompt(command: Command) -> Command:
-    """Adds the options that find the service and name a prompt, and passes a client and that."""
+    """Adds the options that find the services and name a prompt. Passes a Fleet and a PromptOn."""
 
     @functools.wraps(command)
-    def run(tokenizer: str | None, **options: Any) -> None:
+    def run(tokenizer: str | None, salt_file: str | None, **options: Any) -> None:
         chain = {name: options.pop(name) for name in (*_TARGETS, "salt", "lora")}
+        if salt_file == "-" and any(options[f"{kind}_file"] == "-" for kind in _KINDS):
+            raise click.UsageError("stdin can hold the prompt or the salt, but not both")
+        chain["salt"] = read_salt(chain["salt"], salt_file)
         (option, text), api = _read_prompt(options), _engine_api(options)
         if option.startswith("--request"):
             engine_service = _add_request(chain, _json_object(text, option), api)
-            options["service"] = options["service"] or engine_service
+            if engine_service and not any(options["service"]):
+                options["service"] = (engine_service,)
         elif option.startswith("--keys"):
             keys = _items(text, option, r"(?:0x)?((?:[0-9a-f]{32}){1,2})", "a key in hex")
             chain |= {"token_ids": None, "keys": list(map(bytes.fromhex, keys))}
-            chain["salted"] = bool(chain.pop("salt"))
+            if salt := chain.pop("salt"):
+                chain["tenant"] = tenant_id(salt)
         elif option.startswith("--tokens"):
             chain["token_ids"] = _token_ids(text, option)
-        with connect(options) as client:
-            if all(chain[name] is None for name in _TARGETS):
-                chain["engine"] = _only_engine(client)
+
+        def prompt_on(node: Node) -> GivenPrompt:
+            there, source = chain.copy(), tokenizer
+            if not fleet.is_one_node:
+                _require_target(node.status["engines"], there)
+            if all(there[name] is None for name in _TARGETS):
+                there["engine"] = _only_engine(node.client)
             if option.startswith("--text"):
-                tokenizer = tokenizer or _tokenizer_of(client, chain)
-                chain["token_ids"] = list(_load_tokenizer(tokenizer).encode(text).ids)
-            local = functools.partial(_detokenize, tokenizer) if tokenizer else None
-            command(client, GivenPrompt(chain, api.detokenize if api else local), **options)
+                source = source or _tokenizer_of(node.client, there)
+                with _loading:
+                    there["token_ids"] = list(_load_tokenizer(source).encode(text).ids)
+            local = functools.partial(_detokenize, source) if source else None
+            return GivenPrompt(there, api.detokenize if api else local)
+
+        with connect(options) as fleet:
+            command(fleet, prompt_on, **options)
 
     return add_options([*SERVICE_OPTIONS, *_PROMPT_OPTIONS], run)
+
+
+def _require_target(engines: list[dict[str, Any]], chain: dict[str, Any]) -> None:
+    """Of a node among many, which need not all run the same engines."""
+    names = [engine["name"] for engine in engines]
+    models = [name for engine in engines for name in (engine["model"], *engine["model_names"])]
+    if (engine := chain["engine"]) and engine not in names:
+        raise NotHereError(f"no engine named {engine!r} is attached{suggest(engine, names)}")
+    if (model := chain["model"]) and model not in models:
+        raise NotHereError(f"no engine runs {model!r}{suggest(model, models)}")
+    if not engines and all(chain[name] is None for name in _TARGETS):
+        raise NotHereError("no engine is attached")
 
 
 def _read_prompt(options: dict[str, Any]) -> tuple[str, str]:
     """The one option that holds the prompt, and its text."""
     given = {}
-    for kind in ("request", "tokens", "keys", "text"):
+    for kind in _KINDS:
         if (inline := options.pop(kind)) is not None:
             given[f"--{kind}"] = inline
         if (path := options.pop(f"{kind}_file")) is not None:
@@ -185,7 +222,7 @@ def _tokenizer_of(client: AdminClient, chain: dict[str, Any]) -> str:
         listed = client.namespaces()["namespaces"]
         models = [each["fields"]["model"] for each in listed if each["id"] == chain["namespace"]]
     if not models:
-        raise ValueError(f"the service knows no {chain['engine'] or chain['namespace']!r}")
+        raise NotHereError(f"the service knows no {chain['engine'] or chain['namespace']!r}")
     return str(models[0])
 
 

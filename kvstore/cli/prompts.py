@@ -1,46 +1,87 @@
-"""The commands that are about one prompt."""
+"""`lookup`, `prefetch` and `why`."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
 import click
 
-from kvstore.cli.options import duration_option
-from kvstore.cli.output import progress_bar, report
-from kvstore.cli.prompt_options import GivenPrompt, with_prompt
-from kvstore.client.admin_client import AdminClient
-from kvstore.core.errors import KVStoreError
-from kvstore.core.text import format_size, printable
+from kvstore.cli.fleet import Answer, Fleet, Node, NotHereError, ask
+from kvstore.cli.fleet_report import node_table, replies, report_nodes
+from kvstore.cli.options import fetch_timeout_option
+from kvstore.cli.output import complain, progress_bar, report
+from kvstore.cli.prompt_options import GivenPrompt, PromptOn, with_prompt
+from kvstore.client.admin_client import Reply
+from kvstore.core.errors import KVStoreError, NotFoundError
+from kvstore.core.mode import Mode
 
 _TOKENS_BEFORE_THE_END = 24
-
-_timeout = duration_option("--timeout", "30s", "How long to fetch for.")
+_IS_OFF = "the mode is off, so every prompt misses: `kvstore mode on` ends that"
 
 
 @click.command()
 @with_prompt
-def lookup(client: AdminClient, prompt: GivenPrompt, as_json: bool) -> None:
+def lookup(fleet: Fleet, prompt_on: PromptOn, as_json: bool) -> None:
     """Count a prompt's leading blocks on the device, in host memory, on disk and in Redis."""
-    found = client.lookup(**prompt.chain)
-    on_disk = f" {found.disk_blocks} on disk," if found.disk_blocks else ""
+
+    def look_up(node: Node) -> Reply:
+        found = node.client.lookup(**prompt_on(node).chain)
+        return asdict(found) | {"num_tokens": found.num_tokens}
+
+    if not fleet.is_one_node:
+        answers = _ask_all(fleet, lambda node: look_up(node) | {"mode": node.status["mode"]})
+        _report_lookups(answers, as_json)
+        return
+    found = look_up(fleet.nodes[0])
+    stored = found["num_blocks"]
+    is_off = not stored and fleet.client.status()["mode"] == Mode.OFF
+    on_disk = f" {found['disk_blocks']} on disk," if found["disk_blocks"] else ""
     report(
-        asdict(found) | {"num_tokens": found.num_tokens},
+        found,
         as_json,
-        f"{found.num_blocks} of {found.total_blocks} blocks are stored ({found.num_tokens} tokens)",
-        f"leading blocks: {found.device_blocks} on the device, {found.host_blocks} in host memory,"
-        f"{on_disk} {found.num_blocks} in host memory{' or below' if on_disk else ' or Redis'}",
+        f"{stored} of {found['total_blocks']} blocks are stored ({found['num_tokens']} tokens)",
+        f"leading blocks: {found['device_blocks']} on the device, {found['host_blocks']} in host"
+        f" memory,{on_disk} {stored} in host memory{' or below' if on_disk else ' or Redis'}",
+        *[_IS_OFF] * is_off,
+    )
+    if is_off and as_json:
+        complain("warning", _IS_OFF)
+
+
+def _ask_all(fleet: Fleet, question: Callable[[Node], Reply]) -> list[Answer]:
+    def unless_unknown(node: Node) -> Reply:
+        try:
+            return question(node)
+        except NotFoundError as error:
+            raise NotHereError(str(error)) from None
+
+    return ask(fleet.nodes, unless_unknown)
+
+
+def _report_lookups(answers: list[Answer], as_json: bool) -> None:
+    def row(found: Reply) -> list[object]:
+        stored = f"{found['num_blocks']} of {found['total_blocks']}"
+        return [stored, *(found[f"{tier}_blocks"] for tier in ("device", "host", "disk"))]
+
+    whole = sum(0 < each["num_blocks"] == each["total_blocks"] for each in replies(answers))
+    report_nodes(
+        answers,
+        as_json,
+        node_table(["stored", "device", "host", "disk"], answers, row),
+        f"{whole} of {len(answers)} nodes can load every block",
+        *(f"{each.node}: {_IS_OFF}" for each in answers if each.reply.get("mode") == Mode.OFF),
     )
 
 
 @click.command()
 @click.option("--tier", type=click.Choice(["host", "device"]), default="host", show_default=True)
 @click.option("--priority", type=int, default=0, help="Lower goes first.")
-@_timeout
+@fetch_timeout_option
 @with_prompt
-def prefetch(client: AdminClient, prompt: GivenPrompt, as_json: bool, **options: Any) -> None:
+def prefetch(fleet: Fleet, prompt_on: PromptOn, as_json: bool, **options: Any) -> None:
     """Bring a prompt's blocks to the host tier or to an engine's device pool."""
-    job = client.prefetch(**prompt.chain, **options)
+    job = fleet.client.prefetch(**prompt_on(fleet.nodes[0]).chain, **options)
     if not as_json:
         with progress_bar("prefetching", "blocks") as update:
             for state in job.progress():
@@ -57,37 +98,37 @@ def prefetch(client: AdminClient, prompt: GivenPrompt, as_json: bool, **options:
 
 
 @click.command()
-@duration_option("--ttl", "1h", "The pin's lifetime.")
-@_timeout
 @with_prompt
-def pin(
-    client: AdminClient, prompt: GivenPrompt, as_json: bool, ttl: float, timeout: float
-) -> None:
-    """Keep a prompt's stored blocks in host memory for a time."""
-    reply = client.pin(ttl, timeout, **prompt.chain)
-    pinned = reply["pin"]
-    report(
-        reply,
-        as_json,
-        f"pin {pinned['id']}: {pinned['num_blocks']} of {reply['total_blocks']} blocks"
-        f" ({reply['reason']}), {format_size(pinned['size_bytes'])}, for {ttl:g} s",
-    )
-
-
-@click.command()
-@with_prompt
-def why(client: AdminClient, prompt: GivenPrompt, as_json: bool) -> None:
+def why(fleet: Fleet, prompt_on: PromptOn, as_json: bool) -> None:
     """Say where a prompt's chain ends, and whether another namespace holds it."""
-    reply = client.explain(**prompt.chain)
+
+    def explain(node: Node) -> Reply:
+        prompt = prompt_on(node)
+        reply = node.client.explain(**prompt.chain)
+        try:
+            if text := _text_at_the_end(prompt, reply["chains"]):
+                reply["text"] = text
+        except (KVStoreError, ValueError) as error:
+            complain("warning", f"cannot show the text: {error}")
+        return reply
+
+    if fleet.is_one_node:
+        reply = explain(fleet.nodes[0])
+        report(reply, as_json, *_findings(reply))
+        return
+    answers, lines = _ask_all(fleet, explain), []
+    for answer in answers:
+        if not answer.error:
+            lines += [f"{answer.node}:", *(f"  {line}" for line in _findings(answer.reply))]
+    report_nodes(answers, as_json, *lines)
+
+
+def _findings(reply: Reply) -> list[str]:
     (end, *others), lines = reply["findings"], []
-    try:
-        if text := _text_at_the_end(prompt, reply["chains"]):
-            reply["text"] = text
-            lines += [f'  stored up to: "{text["stored"]}"'] if text["stored"] else []
-            lines += [f'  first missing: "{text["missing"]}"']
-    except (KVStoreError, ValueError) as error:
-        click.echo(f"warning: cannot show the text: {printable(str(error))}", err=True)
-    report(reply, as_json, end, *lines, *others)
+    if text := reply.get("text"):
+        lines += [f'  stored up to: "{text["stored"]}"'] if text["stored"] else []
+        lines += [f'  first missing: "{text["missing"]}"']
+    return [end, *lines, *others]
 
 
 def _text_at_the_end(prompt: GivenPrompt, chains: list[dict[str, Any]]) -> dict[str, str] | None:

@@ -18,6 +18,7 @@ from kvstore.core.keys import (
     read_keys,
 )
 from kvstore.core.results import EngineInfo, LookupResult
+from kvstore.core.tenants import NO_TENANT, UNKNOWN_TENANT, parse_tenant
 from kvstore.core.text import check_timeout
 from kvstore.v1 import blocks_pb2, cache_pb2, types_pb2
 from kvstore.wire.convert import TIER_TO_WIRE, advice_to_wire, to_plain
@@ -35,6 +36,8 @@ class Chain(TypedDict, total=False):
     # In place of token ids. `salted` says that plain bytes were made with a salt.
     keys: Sequence[bytes] | None
     salted: bool
+    # Whose such keys are: the id that `kvstore tenant` prints. It implies `salted`.
+    tenant: str | None
     salt: str | None
     lora: Lora | None
     media: Iterable[Media]
@@ -67,6 +70,8 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
             salted = origin.salted or (salted and bytes in map(type, keys) and not is_whole)
             tenant = origin.tenant
             recipe = types_pb2.Recipe(**vars(origin.recipe))
+    if (name := chain.get("tenant")) is not None:
+        tenant, salted = _tenant_of_keys(name, keys, tenant), True
     media = as_media(chain.get("media", ()))
     prompt = types_pb2.Prompt(
         token_ids=None if token_ids is None else as_token_array(token_ids),
@@ -90,6 +95,18 @@ def block_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
     if (lora := fields["prompt"].lora).path and not lora.revision:
         lora.revision = fingerprint_files(lora.path) or ""
     return fields
+
+
+def _tenant_of_keys(name: object, keys: Sequence[bytes] | None, made_for: bytes) -> bytes:
+    if keys is None:
+        raise ValueError("`tenant` goes with keys: give token ids their salt")
+    if not isinstance(name, str):
+        raise TypeError(f"tenant must be a str, not {type(name).__name__}")
+    if not (tenant := parse_tenant(name)):
+        raise ValueError("keys without a salt have no `tenant`: leave it out")
+    if made_for not in (NO_TENANT, UNKNOWN_TENANT, tenant):
+        raise ValueError("these keys were made with another tenant's salt")
+    return tenant
 
 
 def _adapter_of_keys(made_for: Lora | None, given: Lora | None) -> Lora | None:

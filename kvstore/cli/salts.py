@@ -1,0 +1,39 @@
+"""The options that give a salt. It is a secret, so no error repeats what they were given."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from kvstore.core.text import decode
+
+salt_file_option = click.option(
+    "--salt-file",
+    metavar="FILE",
+    help="The salt from a file, or - for stdin. Other users can see a command line.",
+)
+
+
+def read_salt(salt: str | None, path: str | None) -> str | None:
+    if salt is not None and path is not None:
+        raise click.UsageError("give --salt or --salt-file, and not both")
+    if path is not None:
+        return _from_file(path)
+    try:
+        (salt or "").encode()
+    except UnicodeEncodeError:
+        raise click.UsageError("--salt is not UTF-8 text") from None
+    return salt
+
+
+def _from_file(path: str) -> str:
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:  # The path is left out, in case it is the salt itself.
+        raise ValueError(f"cannot read --salt-file: {error.strerror}") from None
+    lines = list(filter(None, map(str.strip, decode(data, "--salt-file").split("\n"))))
+    if not lines:
+        raise ValueError("--salt-file is empty")
+    if len(lines) > 1:  # A salt may start with `#`, so no line is taken for a comment.
+        raise ValueError(f"--salt-file has {len(lines)} lines: it must hold one salt and no more")
+    return lines[0]
