@@ -10,15 +10,16 @@ from contextlib import asynccontextmanager, closing
 import kvstore
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
-from kvstore.core.tiers import Interrupt, Outgoing
+from kvstore.core.tiers import Interrupt, Outgoing, serve_all
 from kvstore.core.turns import Place
 from kvstore.tiers.disk.format import BLOCKS_FILE, PAGE
 from kvstore.tiers.disk.tier import DiskTier
 from support.servers import wait_until
 
 
-def outgoing(keys, data, parent=None, promising=False):
-    return Outgoing(keys, data, [parent, *keys[:-1]], lambda _: promising)
+def outgoing(keys, data, parent=None, promising=False, tenant=b""):
+    tenants = [tenant] * len(keys) if tenant else ()
+    return Outgoing(keys, data, [parent, *keys[:-1]], lambda _: promising, tenants)
 
 
 def damage_blocks(folder):
@@ -42,8 +43,8 @@ def namespace_of(block_bytes, model="m"):
 class Chain:
     """Blocks whose bytes follow from their keys."""
 
-    def __init__(self, name, length, block_bytes=PAGE):
-        self.namespace = namespace_of(block_bytes)
+    def __init__(self, name, length, block_bytes=PAGE, tenant=b""):
+        self.namespace, self.tenant = namespace_of(block_bytes), tenant
         self.keys = [(name << 32 | at).to_bytes(16) for at in range(length)]
         self.data = [random.Random(key).randbytes(block_bytes) for key in self.keys]
 
@@ -51,7 +52,7 @@ class Chain:
         data = list(map(memoryview, self.data[start:stop]))
         parent = self.keys[start - 1] if start else None
         return await tier.write(
-            self.namespace, outgoing(self.keys[start:stop], data, parent, promising)
+            self.namespace, outgoing(self.keys[start:stop], data, parent, promising, self.tenant)
         )
 
     async def held(self, tier):
@@ -59,21 +60,22 @@ class Chain:
             at for at, has in enumerate(await tier.has(self.namespace, self.keys, Place())) if has
         ]
 
-    async def read(self, tier):
+    async def read(self, tier, judge=serve_all):
         """The positions of the blocks that it gives back. A wrong byte fails."""
         into, reports = [memoryview(mmap.mmap(-1, len(each))) for each in self.data], {}
-        await tier.read(self.namespace, self.keys, into, reports.__setitem__, Interrupt())
+        await tier.read(self.namespace, self.keys, into, reports.__setitem__, Interrupt(), judge)
         sound = sorted(at for at, is_sound in reports.items() if is_sound)
         assert all(into[at] == self.data[at] for at in sound)
         return sound
 
 
 @asynccontextmanager
-async def open_disk(folders, size="1MiB", **settings):
+async def open_disk(folders, size="1MiB", wait=True, **settings):
     config = kvstore.CacheConfig(disk_path=folders, disk_size=size, **settings)
     with closing(DiskTier(config, stats := Stats())) as tier:
         tier.counts = stats.disk
-        await until(lambda: all(each["state"] != "loading" for each in tier.status()["drives"]))
+        if wait:
+            await until(lambda: all(x["state"] != "loading" for x in tier.status()["drives"]))
         yield tier
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 # This share of the budget is kept for blocks that are likely to come back.
 RESERVED_SHARE = 0.25
 # The present hour and 24 before it, so that any 24 hours are covered whole.
-_HOURS = 25
+HOURS = 25
 
 
 class Budget:
@@ -21,7 +21,7 @@ class Budget:
         if (hour := int(self._clock() // 3600)) != self._hour:
             self._hour, earlier, self.by_hour = hour, self.by_hour, Counter()
             for when, nbytes in earlier.items():
-                if when > hour - _HOURS:
+                if when > hour - HOURS:
                     self.by_hour[min(when, hour)] += nbytes  # The clock may have been set back.
             self._spent = self.by_hour.total()
         return max(self.limit - self._spent, 0)

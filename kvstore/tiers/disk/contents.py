@@ -9,12 +9,15 @@ from functools import partial
 from itertools import compress, count, filterfalse, islice
 
 from kvstore.core.namespace import Namespace
+from kvstore.core.quotas import Quotas
 from kvstore.core.stats import NO_ROOM, OVER_BUDGET, Stats
 from kvstore.tiers.disk import format
+from kvstore.tiers.disk.allowances import Allowances
 from kvstore.tiers.disk.drive import Drive
 from kvstore.tiers.disk.format import PAGE, UNKNOWN, bytes_on_disk, pages_of
 from kvstore.tiers.disk.index import Index, Ref
 from kvstore.tiers.disk.recovery import Recovered
+from kvstore.tiers.disk.shares import Shares, TenantIndex
 from kvstore.tiers.disk.space import Space
 
 # The event loop gets a turn after so many blocks.
@@ -38,13 +41,22 @@ class Placed:
 
 
 class Contents:
-    def __init__(self, drives: Sequence[Drive], stats: Stats) -> None:
-        self.drives, self._stats = drives, stats
-        self.index = Index(len(drives), sum(each.space.layout.entries for each in drives))
+    def __init__(self, drives: Sequence[Drive], stats: Stats, quotas: Quotas | None) -> None:
+        self.drives, self._stats, self.quotas = drives, stats, quotas
         # By namespace number.
         self.blocks: Counter[int] = Counter()
         # Whole pages, and blocks that are being written too.
         self.bytes_by_tenant: dict[bytes, int] = {}
+        most_blocks = sum(each.space.layout.entries for each in drives)
+        self.index: Index
+        self._shares: Shares | None = None
+        self._allowances: Allowances | None = None
+        if quotas:
+            self.index = TenantIndex(len(drives), most_blocks, self.tenant_of)
+            self._shares = Shares(quotas, self.index, self.bytes_by_tenant)
+            self._allowances = Allowances(quotas, [each.budget for each in drives])
+        else:
+            self.index = Index(len(drives), most_blocks)
         self.described: dict[int, Namespace] = {}
         self._described_bytes = 0
         # Each is told the namespace's number and the key's digest of every block that leaves.
@@ -87,14 +99,16 @@ class Contents:
         """Pages on one of these drives, or why the block is refused. Then `enter` or `cancel`."""
         pages, cost = pages_of(nbytes), bytes_on_disk(nbytes)
         drives = [each for each in drives if each.budget.allows(cost, is_promising)]
+        allowances = self._allowances
+        if allowances and not allowances.allows(format.tenant_from(tenant), cost, is_promising):
+            drives = []
         cause = self._refused.get(parent) if drives else OVER_BUDGET
         if not cause:
             self.index.add_child(parent)
-            if drive := self._make_room(
-                [each for each in drives if each.space.pages >= pages], pages
-            ):
+            large_enough = [each for each in drives if each.space.pages >= pages]
+            if drive := self._make_room(large_enough, pages, tenant):
                 self._refused.pop(tag, None)
-                drive.budget.spend(cost)
+                self._spend(drive, tenant, cost)
                 entry = drive.space.take(namespace, tenant, nbytes)
                 self._count(drive.space, entry, 1)
                 return Placed(drive, entry, tag, parent)
@@ -126,7 +140,8 @@ class Contents:
         if not tenant or space.tenant[entry] not in (0, UNKNOWN) or space.tenant[entry] == tenant:
             return
         self._count(space, entry, -1)
-        space.tenant[entry] = tenant
+        with index.set_aside(ref):
+            space.tenant[entry] = tenant
         self._count(space, entry, 1)
         place = index.tag[ref], index.parent[ref], index.used_at[ref]
         space.record(entry, key, space.checksum(entry), *place)
@@ -134,7 +149,8 @@ class Contents:
     def cancel(self, placed: Placed, was_written: bool, wipe: bool = False) -> None:
         space = placed.drive.space
         if not was_written:
-            placed.drive.budget.spend(-bytes_on_disk(space.size_of(placed.entry)))
+            cost = bytes_on_disk(space.size_of(placed.entry))
+            self._spend(placed.drive, space.tenant[placed.entry], -cost)
         self._count(space, placed.entry, -1)
         space.free(placed.entry, wipe)
         self.index.remove_child(placed.parent)
@@ -212,7 +228,7 @@ class Contents:
             self.describe(namespace)
         self._save_descriptions()
 
-    def _make_room(self, drives: Sequence[Drive], pages: int) -> Drive | None:
+    def _make_room(self, drives: Sequence[Drive], pages: int, tenant: int) -> Drive | None:
         freed = 0
         for _ in range(pages + _MOST_EVICTIONS if drives else 0):
             if roomy := [each for each in drives if each.space.has_room(pages)]:
@@ -222,7 +238,7 @@ class Contents:
                 has_slack = (each.space.holes.free >= _SLACK * each.space.pages for each in roomy)
                 if freed >= _PATIENCE * pages or any(has_slack):
                     break
-            if not (victim := self.index.choose_victim()):
+            if not (victim := self._choose_victim(tenant, pages)):
                 break
             drive, entry = self.locate(victim)
             freed += pages_of(drive.space.size_of(entry))
@@ -231,11 +247,24 @@ class Contents:
         roomy = [each for each in drives if each.space.has_room(pages)]
         return max(roomy, key=lambda each: each.space.holes.free, default=None)
 
+    def _choose_victim(self, tenant: int, pages: int) -> Ref:
+        if not self._shares:
+            return self.index.choose_victim()
+        capacity = sum(each.space.usable_pages for each in self.drives if each.is_open)
+        return self._shares.choose_victim(tenant, pages * PAGE, capacity * PAGE)
+
+    def _spend(self, drive: Drive, tenant: int, nbytes: int) -> None:
+        drive.budget.spend(nbytes)
+        if self._allowances:
+            self._allowances.spend(format.tenant_from(tenant), nbytes)
+
     def _count(self, space: Space, entry: int, sign: int) -> None:
         tenant, used = format.tenant_from(space.tenant[entry]), self.bytes_by_tenant
         used[tenant] = used.get(tenant, 0) + sign * pages_of(space.size_of(entry)) * PAGE
         if not used[tenant]:
             del used[tenant]
+        if self._shares:
+            self._shares.judge(tenant)
 
     def _unlist(self, ref: Ref, evicted_at: int | None = None, wipe: bool = False) -> int:
         """Returns its namespace's number."""

@@ -233,8 +233,14 @@ class Drive:
 
     async def shrink(self) -> None:
         """If it holds nothing, give the file system its space back, and with it the old bytes."""
+        # Cutting the file does for the pages that wait to be wiped, which could take minutes.
+        unwiped = self.space.unwiped
+        waiting = unwiped[:]
+        del unwiped[:]
         await self.wipe()
-        if self.is_open and not (self.space.used_pages or self._resizing):
+        unwiped += waiting
+        is_empty = self.space.used_pages == sum(self.space.unwiped[1::2])
+        if self.is_open and is_empty and not self._resizing:
             self.space = Space(self.space.layout)
             self._growth_error = ""
             job = self._resizing = self._syncer.start(self.folder.cut_to, 0, 0, 0)

@@ -48,8 +48,7 @@ class Eraser:
         self._running.append(erasure := Erasure(tenants))
         for watch in self._watches:
             watch.erasures.append(erasure)
-        for owed in self._owed.values():
-            owed |= tenants
+        self._owed = {drive: owed | tenants for drive, owed in self._owed.items()}
         return erasure
 
     async def finish(self, erasure: Erasure) -> None:
@@ -65,6 +64,12 @@ class Eraser:
         while tenants := self._owed[drive] - swept:
             await self._sweep(drive, tenants)
             swept |= tenants
+
+    async def settle(self, drive: Drive) -> None:
+        """Finish what a fault has cut short, or the next load would drop newer blocks too."""
+        owed = self._owed[drive]
+        if owed and not self._running and drive.writable and await drive.make_durable():
+            owed.clear()  # An erasure that began meanwhile has made a new set.
 
     async def _finish_on(self, drive: Drive, erasure: Erasure) -> None:
         times_opened = drive.times_opened

@@ -5,12 +5,13 @@ It has no object for a block. A block is a `Ref`, a position in a few columns.
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from kvstore.tiers.disk.column import column
 
 # A block's drive and its first entry there, in one number. It is never 0.
 Ref = int
-_UNLINKED = -1
+UNLINKED = -1
 _TAG_BYTES, _REF_BYTES = 8, 4
 
 
@@ -98,7 +99,7 @@ class Index:
             return
         self._parents.remove(parent)
         ref = self.find(parent)
-        if ref and self._older[ref] == _UNLINKED and not self.has_children(ref):
+        if ref and self._older[ref] == UNLINKED and not self.has_children(ref):
             if evicted_at is None:
                 self.touch(ref)
             else:
@@ -108,7 +109,7 @@ class Index:
         """After `add_child`. Unless it has children, the caller must give it a time."""
         if (missing := ref + 1 - len(self._listed)) > 0:
             self._listed += bytes(missing + 1024)
-        self._older[ref] = _UNLINKED
+        self._older[ref] = UNLINKED
         self._refs.add(tag, ref.to_bytes(_REF_BYTES))
         self.tag[ref], self.parent[ref], self.used_at[ref], self._listed[ref] = tag, parent, 0, True
 
@@ -127,9 +128,16 @@ class Index:
 
     def enter_as_oldest(self, ref: Ref, used_at: int) -> None:
         """It keeps its place if it has one."""
-        if self.is_listed(ref) and self._older[ref] == _UNLINKED:
+        if self.is_listed(ref) and self._older[ref] == UNLINKED:
             seam, self.used_at[ref] = ref % self._num_drives, used_at
             self._link(seam, ref, self._newer[seam])
+
+    @contextmanager
+    def set_aside(self, ref: Ref) -> Iterator[None]:
+        """While a block's tenant changes. That counts as a use."""
+        self._unlink(ref)
+        yield
+        self.touch(ref)
 
     def rejoin(self, parent: int) -> None:
         """A block only looked like its chain's end, while its child's drive was not loaded."""
@@ -157,6 +165,6 @@ class Index:
 
     def _unlink(self, ref: Ref) -> None:
         older, newer = self._older[ref], self._newer[ref]
-        if older != _UNLINKED:
+        if older != UNLINKED:
             self._newer[older], self._older[newer] = newer, older
-            self._older[ref] = _UNLINKED
+            self._older[ref] = UNLINKED

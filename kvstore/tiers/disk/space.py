@@ -35,6 +35,12 @@ class Space:
     def used_pages(self) -> int:
         return self.pages - self.holes.free
 
+    @property
+    def usable_pages(self) -> int:
+        """Small blocks may use up the entries before the pages."""
+        is_out_of_entries = self.num_entries == self.layout.entries and not self.free_entries
+        return self.used_pages if is_out_of_entries else self.pages
+
     def add_pages(self, count: int) -> None:
         self.holes.give(self.pages, count)
         self.pages += count

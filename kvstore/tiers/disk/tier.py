@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from kvstore.config import CacheConfig
-from kvstore.config.tiers import default_write_budget
+from kvstore.config.tiers import default_write_budget, quotas_of
 from kvstore.core.errors import ConfigError
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import Stats
@@ -52,7 +52,7 @@ class DiskTier:
         except ConfigError:
             self.close()
             raise
-        self._contents = Contents(self._drives, stats)
+        self._contents = Contents(self._drives, stats, quotas_of(config))
         self._writer = Writer(self._contents, stats)
         self._eraser = Eraser(self._contents, self._wait_for_indexes)
         self.watchers = self._contents.watchers
@@ -222,6 +222,7 @@ class DiskTier:
                 drive.open()
                 while True:
                     await drive.look_after()
+                    await self._eraser.settle(drive)
                     await asyncio.sleep(_LOOK_SECONDS)
             except (OSError, ConfigError) as error:
                 await drive.shut(error)

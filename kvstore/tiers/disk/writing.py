@@ -8,6 +8,7 @@ from functools import partial
 
 from kvstore.core.namespace import Namespace
 from kvstore.core.stats import DISK_FAILED, NO_ROOM, Stats
+from kvstore.core.tenants import NO_TENANT
 from kvstore.core.tiers import Outgoing
 from kvstore.tiers.disk import format
 from kvstore.tiers.disk.contents import Contents, Placed
@@ -48,7 +49,7 @@ class Writer:
         async with self._placing:
             for start in range(0, len(blocks.keys), JOB_BLOCKS):
                 positions = range(start, min(start + JOB_BLOCKS, len(blocks.keys)))
-                await self._prepare(len(positions) * pages)
+                await self._prepare(len(positions) * pages, self._least_share(blocks, positions))
                 for drive, placed in self._place(namespace, blocks, positions, progress).items():
                     for share in in_jobs(placed, namespace.block_bytes, _JOB_BYTES):
                         jobs[drive].append(self._start(drive, namespace, blocks, share, progress))
@@ -69,12 +70,21 @@ class Writer:
             self._stats.observe("write", "disk", time.monotonic() - started)
         return unwritten
 
-    async def _prepare(self, pages: int) -> None:
+    def _least_share(self, blocks: Outgoing, positions: range) -> float:
+        if not (quotas := self._contents.quotas):
+            return 1.0
+        tenants = set(blocks.tenants[positions.start : positions.stop] or [NO_TENANT])
+        return min(map(quotas.share_of, tenants))
+
+    async def _prepare(self, pages: int, share: float) -> None:
         """It always gives the event loop a turn."""
         await asyncio.sleep(0)
         for drive in self._drives:
             await drive.grow(pages)
         room = _SHARE_IN_FLIGHT * sum(each.space.pages for each in self._drives if each.writable)
+        # On a full disk, a tenant may have only its own share to evict from.
+        if share < 1 and sum(each.space.holes.free for each in self._drives) < pages:
+            room *= share
         if self._pages_in_flight + pages > room:
             for drive in self._drives:
                 await drive.writers.finish(drive.writers.jobs)
