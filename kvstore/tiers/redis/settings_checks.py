@@ -40,7 +40,7 @@ def check_settings(server: Server, has_ttl: bool, in_flight: int) -> Iterator[Ch
         advice = "Check by hand that maxmemory is set, and that maxmemory-policy is allkeys-lru."
         yield result("redis eviction", f"{server.name} does not tell its policy", advice)
     buffers = settings.get("client-output-buffer-limit", "")
-    # One trial can pass a soft limit, or a hard one that replies already half sent would reach.
+    # The trial is too short to reach a soft limit, which must be exceeded for some seconds.
     least = min(filter(None, _buffer_limits(buffers, "normal") or ()), default=0)
     if 0 < least < 2 * in_flight:
         finding = f"{server.name} drops a client that falls {format_size(least)} behind"

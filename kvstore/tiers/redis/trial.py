@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import redis
@@ -76,7 +77,7 @@ class Trial:
             self._clean_up()
         finding = (
             f"{self._server.name} took values of 4 MiB, and"
-            f" sent {format_size(in_flight)} in one pipeline"
+            f" sent {format_size(2 * in_flight)} in one pipeline"
         )
         return [result("redis read and write", finding), *checks]
 
@@ -122,14 +123,16 @@ class Trial:
         # A batch's worth, all to one key, so that a full Redis evicts little for it.
         largest = secrets.token_bytes(_LARGEST_VALUE)
         self._set(largest, write_back.BATCH_BYTES // _LARGEST_VALUE)
-        self._step = f"reading {format_size(in_flight)} in one pipeline"
+        self._step = f"reading {format_size(2 * in_flight)} in one pipeline"
         self._remedy = (
             'Set client-output-buffer-limit to "normal 0 0 0", or to 64mb or more. If'
             " maxmemory-clients is set, raise it."
         )
         self._get(largest)
         self._set(block := largest[:_PIPELINED_VALUE])
-        self._get(block, in_flight // _PIPELINED_VALUE)
+        # Twice over, or the sockets' buffers would hide a limit that real reads reach at times.
+        count = in_flight // _PIPELINED_VALUE
+        self._get(block, (count, count - 1, 1))
 
     def _send(self, requests: list[bytes], replies: int) -> None:
         with self._server.wire() as wire:
@@ -140,15 +143,15 @@ class Trial:
     def _set(self, block: bytes, times: int = 1) -> None:
         self._send([command(b"SET", self._key, block, b"PX", _LIFETIME_MS)] * times, times)
 
-    def _get(self, expected: bytes, times: int = 1) -> None:
+    def _get(self, expected: bytes, bursts: Sequence[int] = (1,)) -> None:
+        """Sends so many GETs in each burst, and only then reads their replies."""
         found = bytearray(len(expected))
         with self._server.wire() as wire:
-            wire.send([request := command(b"GET", self._key)])
-            if times > 1:
-                for count in (times - 2, 1):
-                    wire.send([request * count])
+            for count in bursts:
+                wire.send([command(b"GET", self._key) * count])
+                if len(bursts) > 1:
                     time.sleep(_STALL_SECONDS)
-            for _ in range(times):
+            for _ in range(sum(bursts)):
                 if (length := wire.value_length()) is None:
                     raise ReplyError("OOM: the value was evicted as soon as it was written")
                 if length == len(expected):
