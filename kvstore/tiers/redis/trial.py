@@ -38,6 +38,7 @@ _ADMIN_COMMANDS: dict[str, list[Any]] = {
     "HSCAN": ["KEY", 0],
     "HLEN": ["KEY"],
     "HDEL": ["KEY", "field"],
+    "DBSIZE": [],
     "TIME": [],
     "PING": [],
 }
