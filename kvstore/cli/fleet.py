@@ -137,8 +137,9 @@ class Fleet:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        _close(self._clients.values())
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is not KeyboardInterrupt:  # Other threads are then still using the clients.
+            _close(self._clients.values())
 
 
 def _distinct(by_service: list[list[Node]]) -> list[Node]:

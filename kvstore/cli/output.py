@@ -54,12 +54,16 @@ def count_of(count: int, noun: str) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """In the largest unit of which there are at least two, or exactly one."""
+    """In the largest unit of which there are at least two, or one to within a hundredth."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms" if seconds >= 0.0005 else "0 s"
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1)):
-        if (count := round(seconds / size, 1)) >= 2 or count == 1 or (unit == "s" and count > 1):
-            text = f"{count:,.0f}" if count >= 10 else f"{count:g}"
-            return f"{text} {'day' if (count, unit) == (1, 'days') else unit}"
-    return f"{seconds * 1000:.0f} ms" if seconds > 0 else "0 s"
+        count = seconds / size
+        if abs(count - 1) < 0.01:
+            return f"1 {'day' if unit == 'days' else unit}"
+        if count >= 1.99:
+            break
+    return f"{count:,.0f} {unit}" if count >= 10 else f"{round(count, 1):g} {unit}"
 
 
 def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -1,7 +1,7 @@
 """The admin calls as plain data, for the CLI."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from kvstore.client import calls
@@ -19,9 +19,10 @@ _SCANS_REDIS = 86400.0
 
 
 class AdminClient(Client):
-    @cached_property
-    def _admin(self) -> Any:
-        return admin_pb2_grpc.AdminServiceStub(self._channel)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # Not on first use: grpcio crashes if a stub is made once its channel has been closed.
+        self._admin: Any = admin_pb2_grpc.AdminServiceStub(self._channel)
 
     def namespaces(self, measure_remote: bool = False) -> Reply:
         request = pb.ListNamespacesRequest(measure_remote=measure_remote)

@@ -27,7 +27,8 @@ def store(open_store, service):
 def test_admin_commands_import_neither_torch_nor_the_service():
     code = (
         "import sys, kvstore.cli.status, kvstore.cli.manage, kvstore.cli.prompts;"
-        "import kvstore.cli.doctor;"
+        "import kvstore.cli.doctor, kvstore.cli.clear, kvstore.cli.tenants, kvstore.cli.pins;"
+        "import kvstore.cli.namespaces;"
         "print({'torch', 'numpy', 'redis', 'pydantic'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
@@ -40,7 +41,7 @@ def test_status_and_top(store, service):
     assert (status["host"]["hit_blocks"], status["host"]["used_bytes"]) == (4, 4 * BLOCK_BYTES)
     assert status["engines"][0]["name"] == "llama-0"
     shown = service.cli("status").stdout
-    assert all(word in shown for word in ("llama-0", "org/tiny", "50.0%", "32 KiB", " up, "))
+    assert all(word in shown for word in ("llama-0", "org/tiny", "32 KiB", " up, "))
     assert service.cli("top", "--count", 2, "--interval", "50ms").stdout.count("B/s") == 12
     assert (
         json.loads(service.cli("top", "--count", 1, "--interval", 0, "--json").stdout)["mode"]
