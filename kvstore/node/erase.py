@@ -100,7 +100,8 @@ class Eraser:
         self, tenant: bytes, own: Erasure, others: dict[str, Any], values: int, problems: list[str]
     ) -> Report:
         nodes = []
-        for entry in ({"name": self._node.name, "report": own.report}, *others.values()):
+        ours: dict[str, Any] = {"name": self._node.name, "report": own.report}
+        for entry in (ours, *others.values()):
             name = str(entry.get("name"))
             if report := entry["report"]:
                 nodes.append({"node": name} | {count: report.get(count, 0) for count in _COUNTS})

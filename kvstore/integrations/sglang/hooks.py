@@ -7,6 +7,7 @@ we also listen for a request's arrival, and put it off while its blocks are on t
 import inspect
 import itertools
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -41,6 +42,8 @@ _NEED_IDLE = (
 )
 # With several ranks, a poll is a collective call.
 _DECODE_STEPS_A_POLL = 16
+# A prefix that stays on the device is offered again this often, in case the tiers have lost it.
+_OFFER_SECONDS = 60.0
 _ADAPTER_LOADS = io.LoadLoRAAdapterReqInput, io.LoadLoRAAdapterFromTensorsReqInput
 
 
@@ -54,6 +57,7 @@ class Hooks:
         nonce = self.gather(secrets.token_hex(8))[0]
         self.updates, self.forgetting = Updates(settings, nonce), Forgetting(nonce)
         self._steps, self._destination = itertools.count(), object()
+        self._offer_again_at = 0.0
         self.adapters = Adapters(self.runner)
         # What the first linker made of the model's files, which may have changed since.
         self.spec: Any = None
@@ -154,11 +158,11 @@ class Hooks:
     def _hear_news(self, linker: "KVStoreLinker") -> None:
         """What one rank has heard from its service, all must act on in the same step."""
         questions, destination = self.forgetting.questions, linker.store.destination
-        own = bool(questions), destination != self._destination
+        has_moved = destination != self._destination or time.monotonic() > self._offer_again_at
+        own = bool(questions), has_moved
         nobody_is_asked, nobody_has_moved = self.least([not each for each in own])
         if not nobody_has_moved:
-            self._destination = destination
-            self._finish_saves()
+            self._destination, self._offer_again_at = destination, time.monotonic() + _OFFER_SECONDS
             # This wipes SGLang's notes of which pages we have, so that it offers them again.
             for is_on in (False, True):
                 self.cache.tree_core.enable_external_cache_linker = is_on
@@ -219,6 +223,8 @@ class Hooks:
         if changes_weights:
             (succeeded,) = self.least([getattr(answer, "success", True)])
             self.updates.end(request, bool(succeeded), self._holds_kv())
+        elif isinstance(request, io.UpdateWeightVersionReqInput):
+            self.updates.follow_version()
         elif isinstance(request, _ADAPTER_LOADS) and answer.success:
             self.adapters.note_load(request.lora_id, isinstance(request, _ADAPTER_LOADS[0]))
             if self.linker:

@@ -21,8 +21,8 @@ _LEAST_USEFUL_PAGE = 16
 _SGLANG_DECIDES = {
     "block_size": "--page-size",
     "cache_dtype": "--kv-cache-dtype",
-    "prefix_caching_hash_algo": "its own hashes",
-    "hash_seed": "its own hashes",
+    "prefix_caching_hash_algo": "no such setting",
+    "hash_seed": "no such setting",
     "device": "--device",
     "num_gpu_blocks_override": "--max-total-tokens",
     "kv_cache_memory_bytes": "--max-total-tokens",

@@ -29,18 +29,17 @@ class Updates:
         self.weights = Weights(settings.fixed_weights, lambda: None, nonce)
         # The radix cache or a running request has KV from earlier weights.
         self.has_stale_kv = False
-        self._version = get_serving().weight_version
-        self._is_in_session = self._has_failed = False
+        # The version that stands for earlier weights, and so cannot name the present ones.
+        self._used_version = get_serving().weight_version
+        self._is_in_session = self._has_failed = self._awaits_version = False
 
     def note_flush(self) -> None:
         self.has_stale_kv = False
         if not (self._settings.fixed_weights or self._settings.training_run):
             self._go_private("a flush", ", or set fixed_weights if they never change")
 
-    def changes_weights(self, request: Any) -> bool:
-        if isinstance(request, io.UpdateWeightVersionReqInput):
-            is_new = request.new_version != get_serving().weight_version
-            return bool(is_new and not self._settings.fixed_weights)
+    @staticmethod
+    def changes_weights(request: Any) -> bool:
         return isinstance(request, _WEIGHT_UPDATES) or _spoils_weights(request)
 
     def begin(self) -> None:
@@ -48,22 +47,30 @@ class Updates:
 
     def end(self, request: Any, succeeded: bool, holds_kv: bool) -> None:
         self.weights.reset()  # A name that came meanwhile was for the weights before.
-        mends_nothing = self._is_in_session or isinstance(request, io.UpdateWeightVersionReqInput)
         is_spoilt = not succeeded or _spoils_weights(request)
-        self._has_failed = is_spoilt or (self._has_failed and mends_nothing)
+        self._has_failed = is_spoilt or (self._has_failed and self._is_in_session)
         if isinstance(request, io.BeginWeightUpdateReqInput):
             self._is_in_session |= succeeded
         elif isinstance(request, io.EndWeightUpdateReqInput):
             self._is_in_session = False
-        self.has_stale_kv = holds_kv
-        if self._is_in_session:
-            return
-        if holds_kv:
+        self.has_stale_kv, self._awaits_version = holds_kv, True
+        if holds_kv and not self._is_in_session:
             log.warning("SGLang has KV from the weights before, so kvstore saves nothing: flush it")
-        before, self._version = self._version, get_serving().weight_version
-        run = self._settings.training_run
-        if run and self._version != before and self._version.strip() and not self._has_failed:
-            self.weights.name(f"{run}/{self._version}")
+        self.follow_version()
+
+    def follow_version(self) -> None:
+        """With `training_run`, a new version names the weights of the update before it."""
+        run, version = self._settings.training_run, get_serving().weight_version
+        if not run or self._is_in_session or version == self._used_version:
+            return
+        if not self._awaits_version:  # They may have been changed in a way that we cannot see.
+            log.warning("version %r follows no weight update, so it shares no blocks", version)
+            self.weights.reset()
+            return
+        self._used_version = version
+        if version.strip() and not self._has_failed:
+            self._awaits_version = False
+            self.weights.name(f"{run}/{version}")
 
     def _go_private(self, cause: str, remedy: str) -> None:
         if not (self._settings.training_run or "private" in self.weights.fields):

@@ -70,7 +70,7 @@ def test_a_service_that_requires_salts_gets_only_salted_blocks(models, node, sta
     engine.generate(TOKENS)
     engine.generate(TOKENS, cache_salt="s")
     wait_for_hit(service, TOKENS, 320, salt="s")
-    assert len(redis.client.keys("kvstore:v1:*:{*")) == 20
+    assert len(redis.client.keys("kvstore:v1:*:{*}:0")) == 20
     assert "require_salt" in engine.log
 
 
@@ -117,7 +117,7 @@ def test_a_flush_or_an_update_leaves_no_stale_hit_and_spoils_nobody(models, node
     plain = launch(models("latent_attention", seed=1))
     engine.__enter__().generate(TOKENS)
     wait_for_hit(service, TOKENS, 320)
-    stored = set(redis.client.keys("kvstore:v1:*:{*"))
+    stored = set(redis.client.keys("kvstore:v1:*:{*}:0"))
 
     engine.forget_device_cache()
     assert engine.generate(TOKENS).cached_tokens == 0
@@ -129,7 +129,7 @@ def test_a_flush_or_an_update_leaves_no_stale_hit_and_spoils_nobody(models, node
     assert answer.cached_tokens == 0
     assert same(answer, plain.__enter__().generate(TOKENS))
     wait_for_hit(service, TOKENS, 320)
-    assert set(redis.client.keys("kvstore:v1:*:{*")) == stored
+    assert set(redis.client.keys("kvstore:v1:*:{*}:0")) == stored
 
 
 def test_an_update_is_not_refused_for_a_save_and_overrides_fixed_weights(models, node, start):
@@ -179,6 +179,15 @@ def test_a_training_run_names_weights_by_version_and_saves_no_old_kv(models, nod
 
     update(second, models(seed=2))  # With no new version.
     assert second.generate(TOKENS).cached_tokens == 0
+    second.post("/update_weight_version", {"new_version": "3"})
+    second.generate(TOKENS + TOKENS)
+    wait_for_hit(there, TOKENS, 320)
+    # The other engine has had no update for that version.
+    first.post("/update_weight_version", {"new_version": "3"})
+    first.forget_device_cache()
+    assert first.generate(TOKENS).cached_tokens == 0
+    update(first, models(seed=2))
+    assert first.generate(TOKENS).cached_tokens == 320
 
 
 def test_a_linker_that_is_attached_again_knows_of_updates_meanwhile(models, node, start):
@@ -192,3 +201,24 @@ def test_a_linker_that_is_attached_again_knows_of_updates_meanwhile(models, node
         update(engine, model) if model else engine.forget_device_cache()
         assert engine.request("PUT", LINKER)[0] == 200
         assert engine.generate(TOKENS).cached_tokens == hit
+
+
+def test_weights_that_a_check_has_overwritten_spoil_nobody(models, node, start, redis):
+    service = node()
+    engine = start(models(), service=service, fixed_weights=True)
+    engine.post("/weights_checker", {"action": "reset_tensors"})
+    engine.generate(TOKENS)
+    wait_for_hit(service, TOKENS, 320)
+    assert not redis.client.keys("kvstore:v1:*:{*}:0")
+
+
+def test_a_prefix_on_the_device_is_saved_again_under_a_new_name(models, node, start):
+    service = node()
+    engine = start(models(), service=service, name="e")
+    update(engine, models(seed=1))
+    engine.generate(TOKENS[:200])
+    wait_for_hit(service, TOKENS, 192)
+    service.admin.name_weights("new", "e", None)
+    wait_for_hit(service, TOKENS, 0)
+    assert engine.generate(TOKENS).cached_tokens == 192
+    wait_for_hit(service, TOKENS, 320)

@@ -34,7 +34,7 @@ def test_a_fresh_engine_on_another_service_computes_only_the_tail(
     assert same(loaded, computed)
     there.wait_for_no_pins()
     copies = 1 if shape == "latent_attention" else ranks
-    namespaces = {key.split(b":")[2] for key in redis.client.keys("kvstore:v1:*:{*")}
+    namespaces = {key.split(b":")[2] for key in redis.client.keys("kvstore:v1:*:{*}:0")}
     assert len(namespaces) == copies * len(POOLS[shape])
 
     for pool in POOLS[shape]:
