@@ -24,6 +24,7 @@ from kvstore.core.session import Identity, Shard
 from kvstore.core.spec import KVSpec
 from kvstore.core.text import check_name
 from kvstore.engine.attachment import Attachment
+from kvstore.engine.erasures import Erasures
 from kvstore.engine.forks import watch_forks
 from kvstore.engine.groups import Group
 from kvstore.engine.private_service import PrivateService
@@ -80,6 +81,7 @@ class Core:
         self.on_arena: Callable[[str, HostBuffer], None] = lambda *_: None
         self.attachment = Attachment(config, identity, service, self.lock, self._open_arena)
         self.counts = self.attachment.counts
+        self.erasures = Erasures()
         self.groups = groups
         self.streams = groups[0].mover.streams
         self.timers = Timers("kvstore-timers")

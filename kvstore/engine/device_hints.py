@@ -12,6 +12,7 @@ from kvstore.core.kept_hints import KeptHints
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Order
 from kvstore.engine.device_fill import DeviceFill, Placement
+from kvstore.engine.erasures import Erased
 from kvstore.engine.joint_link import AnyLink
 from kvstore_workers.timers import Timer, Timers
 
@@ -81,6 +82,7 @@ class DeviceHints:
         self._cache, self._lock, self._timers = cache, lock, timers
         self._running: dict[str, DeviceHint] = {}
         self._kept = KeptHints(self._after, lambda how: counts.update([f"{how}_prefetches"]))
+        self._tenants_of_kept: dict[str, bytes] = {}
         self.listener = Listener(on_order=self.on_order, on_end_order=self.on_end_order)
 
     def on_order(self, link: AnyLink, order: Order) -> None:
@@ -102,6 +104,13 @@ class DeviceHints:
             for order_id in [*self._running, *self._kept.by_name]:
                 self.on_end_order(order_id, release=True)
 
+    def forget(self, erased: Erased) -> None:
+        with self._lock:
+            running = {name: hint.order.span.tenant for name, hint in self._running.items()}
+            for order_id, tenant in (running | self._tenants_of_kept).items():
+                if erased.covers(tenant):
+                    self.on_end_order(order_id, release=True)
+
     def mark_used(self, keys: Iterable[bytes]) -> None:
         with self._lock:
             self._kept.mark_used(keys)
@@ -112,7 +121,13 @@ class DeviceHints:
         if hint.fill:
             last_keys = (order.prompt.keys or order.span.keys)[max(count - 2, 0) : count]
             seconds = order.pin_seconds if last_keys else 0
-            self._kept.keep(order.id, last_keys, seconds, hint.fill.placement.release)
+            release = partial(self._release, order.id, hint.fill.placement)
+            self._kept.keep(order.id, last_keys, seconds, release)
+            self._tenants_of_kept[order.id] = order.span.tenant
+
+    def _release(self, order_id: str, placement: Placement) -> None:
+        self._tenants_of_kept.pop(order_id, None)
+        placement.release()
 
     def _after(self, seconds: float, action: Callable[[], None]) -> Timer:
         def with_lock() -> None:

@@ -19,7 +19,7 @@ class DevicePrefetch(Prefetch[Lease]):
         kind = Kind.LEASE if self.together else Kind.PREFETCH
         give_way = partial(self.end, Reason.CAPACITY)
         placement = PoolPlacement(core, pool, span, self.priority, kind, give_way)
-        self._pool, self._claim = pool, placement.claim
+        self._pool, self._claim, self._epoch = pool, placement.claim, placement.epoch
         self._fill = DeviceFill(placement, self._on_change)
 
     def begin(self, timeout: float) -> None:
@@ -45,7 +45,7 @@ class DevicePrefetch(Prefetch[Lease]):
             self.num_blocks, self.reason = len(self._claim.blocks), Reason.CAPACITY
         self._pool.convert(self._claim, Kind.LEASE)
         self.core.streams.follow()
-        return Lease(self.core, self._pool, self._claim)
+        return Lease(self.core, self._pool, self._claim, self._epoch)
 
     def state(self) -> PrefetchResult:
         ready = self.num_blocks if self.reason else len(self._claim.blocks)

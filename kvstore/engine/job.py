@@ -43,6 +43,8 @@ class Prefetch(ABC, Generic[L]):
         self._unwanted = self._delivered = False
         # Whether a caller is blocked on the result.
         self.awaited = False
+        # Whether taking the result counts as a request. One rank speaks for all.
+        self.reports_usage = not core.identity.rank
 
     @abstractmethod
     def begin(self, timeout: float) -> None: ...
@@ -135,6 +137,9 @@ class Prefetch(ABC, Generic[L]):
         with self.core.lock:
             if self._taken is None:
                 self._taken = self.hand_over()
+                if self.reports_usage:
+                    tokens = len(self.span) * self.core.config.block_size
+                    self.core.attachment.usage.note_hit(self.span.tenant, self.state(), tokens)
             return self._taken
 
     def _last_call(self, due: float = 0, moment: float = _LAST_CALL / 2) -> None:

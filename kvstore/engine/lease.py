@@ -11,8 +11,10 @@ class Lease:
     """Blocks that stay in place until `release`. Those that were hit or committed are shared:
     read them, but write only to new ones."""
 
-    def __init__(self, core: Core, pool: BlockPool, claim: Claim) -> None:
+    def __init__(self, core: Core, pool: BlockPool, claim: Claim, epoch: int) -> None:
         self._core, self._pool, self._claim = core, pool, claim
+        # It commits nothing for a tenant that has been erased since.
+        self._epoch = epoch
         self._released = False
         # The leading blocks that have been sent down already.
         self._saved = 0

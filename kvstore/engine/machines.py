@@ -43,7 +43,7 @@ class Machines:
         self._tunnels = tunnels
         ways: list[Address | Tunnel] = [service, *tunnels]
         self._each = [Attachment(config, identity, way, lock) for way in ways]
-        self.counts = self._each[0].counts
+        self.counts, self.usage = self._each[0].counts, self._each[0].usage
         self._joint: JointLink | None = None
         # Routers' hints to the other machines' host memory, by their own machine and their id.
         self._warming: dict[tuple[int, str], JointLease] = {}

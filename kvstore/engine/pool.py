@@ -11,6 +11,7 @@ from kvstore.core.errors import CapacityError
 from kvstore.core.index import Block, Index, Table
 from kvstore.core.keys import Span
 from kvstore.core.policy.lru import LRU
+from kvstore.engine.erasures import Erased
 from kvstore.engine.hint_share import HintShare
 
 # A copy takes milliseconds. One that takes this long will not end.
@@ -35,8 +36,6 @@ class Claim:
     # Asks the holder to release it, at once or when its running copy ends.
     revoke: Callable[[], None] | None = None
     blocks: list[Block] = field(default_factory=list)
-    # Set if the pool was cleared while it had blocks. They are not saved or shared any more.
-    stale: bool = False
 
     @property
     def block_ids(self) -> list[int]:
@@ -128,9 +127,8 @@ class BlockPool:
         """Make filled blocks hittable. One whose key has a block already stays its holder's own."""
         for position, block in enumerate(blocks):
             if not block.key:
-                self._index.publish(
-                    block, self.table, span.keys[position], span.parent_of(position)
-                )
+                key, parent = span.keys[position], span.parent_of(position)
+                self._index.publish(block, self.table, key, parent, span.tenant)
         self._index.touch(blocks)
 
     def convert(self, claim: Claim, kind: Kind) -> None:
@@ -147,12 +145,13 @@ class BlockPool:
         self._index.unpin(reversed(blocks))
         self._lock.notify_all()
 
-    def clear(self) -> None:
-        self._index.clear(self.table)
-        self.hinted.clear()
-        for claims in self._claims.values():
-            for claim in claims:
-                claim.stale = True
+    def forget(self, erased: Erased) -> int:
+        """Unlist those tenants' blocks, and say how many. Whoever has them pinned keeps them."""
+        blocks = [block for block in self.table.blocks.values() if erased.covers(block.tenant)]
+        for block in reversed(blocks):
+            self._index.remove(block)
+        self.hinted.discard(blocks)
+        return len(blocks)
 
     def _take(self, claim: Claim, count: int, for_hint: Claim | None = None) -> None:
         for block in self.hinted.oldest(self._unpin_hinted(count, for_hint)):

@@ -35,6 +35,7 @@ class PoolPlacement:
         self.claim, self._give_way = Claim(kind, self._revoke), give_way
         self._borrowed, self._position = Claim(Kind.COPY), 0
         self._fill: DeviceFill | None = None
+        self.epoch = core.erasures.epoch
 
     def match(self) -> int:
         self._pool.match(self.claim, self.span.keys)
@@ -56,7 +57,7 @@ class PoolPlacement:
 
     def publish(self) -> None:
         borrowed, start = self._borrowed, self._position
-        if not borrowed.stale:
+        if not self._core.erasures.is_outdated(self.span.tenant, self.epoch):
             count = len(borrowed.blocks)
             self._pool.publish(borrowed.blocks, self.span.cut(start, start + count))
             block_bytes = sum(each.mover.pages.block_bytes for each in self._core.groups)

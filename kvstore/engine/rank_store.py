@@ -1,13 +1,15 @@
 """One rank's copies, in an engine whose scheduler holds the leases and sends tickets."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from kvstore.config import CacheConfig
 from kvstore.core.address import Address
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
+from kvstore.core.session import Forget, Forgotten
 from kvstore.core.spec import KVSpec
 from kvstore.engine.arenas import Arenas
 from kvstore.engine.core import Core, make_identity
@@ -15,7 +17,9 @@ from kvstore.engine.groups import Group
 from kvstore.engine.load import Load
 from kvstore.engine.placement import Machine
 from kvstore.engine.private_service import PrivateService
+from kvstore.engine.running_saves import RunningSaves
 from kvstore.engine.save import COPY_SECONDS, Save, finish_saves
+from kvstore.engine.save_fence import SaveFence
 from kvstore.engine.shards import Ticket
 
 
@@ -28,6 +32,7 @@ class RankStore:
         self._loads: dict[tuple[bool, str], list[Load] | None] = {}
         # None where there was nothing for this rank to do.
         self._saves: dict[int, Save | None] = {}
+        self.fence = SaveFence()
 
     @property
     def core(self) -> Core:
@@ -54,6 +59,8 @@ class RankStore:
         self._core, self._machine = Core(config, groups, identity, service), machine.number
         self._saves_shard = [machine.saves(spec.rank, spec.tp_rank, each) for each in groups]
         self.arenas = Arenas(self._core, steps_in_flight)
+        self._running = RunningSaves(self._core)
+        self._core.attachment.listener.forget = self._forget
         self._core.attachment.start()
 
     def load(self, name: str, ticket: Ticket, for_hint: bool) -> None:
@@ -75,8 +82,10 @@ class RankStore:
         """If none of the shards is this rank's to save, the receipt is given at once."""
         self._saves[receipt], shards = None, [each for each in shards if self._saves_shard[each]]
         if shards and self.core.attachment.mode is Mode.ON:
-            save = self._saves[receipt] = Save(self.core, span, block_ids, shards)
-            save.start()
+            with self.core.lock:  # So that an erasure either bars the save or finds it.
+                if not self.fence.bars(span.tenant):
+                    save = self._saves[receipt] = Save(self.core, span, block_ids, shards)
+                    self._running.start(save, span.tenant)
 
     def stop_saves(self, receipts: Iterable[int]) -> None:
         for save in filter(None, map(self._saves.get, receipts)):
@@ -114,3 +123,7 @@ class RankStore:
             core.close()
             self._core = None
             self.arenas.clear()
+
+    def _forget(self, what: Forget, tell: Callable[[Forgotten], None]) -> None:
+        """The blocks are the scheduler's to drop, and to count."""
+        self._running.stop(self.fence.hear(what), partial(tell, Forgotten()))

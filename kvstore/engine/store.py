@@ -1,6 +1,6 @@
 """The store that owns a device pool."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from kvstore.core.dtypes import DTYPES
 from kvstore.core.errors import ConfigError
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
+from kvstore.core.session import Forget, Forgotten
 from kvstore.core.spec import KVSpec
 from kvstore.engine.base_store import BaseStore
 from kvstore.engine.core import Core, choose_service, make_identity
@@ -21,6 +22,7 @@ from kvstore.engine.job import Job
 from kvstore.engine.lease import Lease
 from kvstore.engine.pool import BlockPool, Claim, Kind
 from kvstore.engine.pool_cache import PoolCache
+from kvstore.engine.running_saves import RunningSaves
 from kvstore.engine.save import Save
 from kvstore_workers.interrupts import uninterrupted
 
@@ -48,8 +50,13 @@ class Store(BaseStore):
             num_blocks, core.lock, config.service_timeout, core.counts, config.device_hint_share
         )
         self._hints = DeviceHints(PoolCache(core, self._pool), core.lock, core.timers, core.counts)
+        self._saves = RunningSaves(core)
         core.attachment.listener = replace(
-            self._hints.listener, on_clear=self._clear, count_device=self._count_in_pool
+            self._hints.listener,
+            forget=self._forget,
+            # A service of an earlier release says only this, and wants no answer.
+            on_clear=partial(self._forget, Forget(everything=True), lambda _: None),
+            count_device=self._count_in_pool,
         )
         core.running[self._hints] = self._hints.release_all
         super().__init__(spec, core)
@@ -66,7 +73,7 @@ class Store(BaseStore):
 
     def allocate(self, count: int) -> Lease:
         """A lease on `count` new blocks, or CapacityError."""
-        lease = Lease(self._core, self._pool, Claim(Kind.LEASE))
+        lease = Lease(self._core, self._pool, Claim(Kind.LEASE), self._core.erasures.epoch)
         try:
             lease.extend(count)
         except KeyboardInterrupt:
@@ -94,8 +101,8 @@ class Store(BaseStore):
 
     @uninterrupted
     def _prefetch(self, span: Span, timeout: float, priority: int) -> Job[Lease]:
-        prefetch = DevicePrefetch(self._core, self._pool, span, priority)
         with self._core.lock:
+            prefetch = DevicePrefetch(self._core, self._pool, span, priority)
             prefetch.start(timeout)
             self._hints.mark_used(span.keys)
         return Job(prefetch)
@@ -108,7 +115,8 @@ class Store(BaseStore):
             self._check_commit(span, lease)
             mode, start = core.attachment.mode, lease._saved
             blocks = lease._claim.blocks[start : len(span)]
-            if not blocks or mode is Mode.OFF or lease._claim.stale:
+            is_erased = core.erasures.is_outdated(span.tenant, lease._epoch)
+            if not blocks or mode is Mode.OFF or is_erased:
                 return
             pool.publish(blocks, span.cut(start))
             if mode is Mode.READ_ONLY:
@@ -125,7 +133,7 @@ class Store(BaseStore):
             save = Save(core, span.cut(start), block_ids, core.shards_of(0), on_done)
             claim.revoke, lease._saved = save.stop, len(span)
             pool.share(claim, blocks)
-            save.start()
+            self._saves.start(save, span.tenant)
 
     def _check_commit(self, span: Span, lease: Lease) -> None:
         if not isinstance(lease, Lease) or lease._pool is not self._pool:
@@ -140,10 +148,17 @@ class Store(BaseStore):
             if lease._claim.blocks[position].key not in (b"", span.keys[position]):
                 raise ValueError(f"block {position} of the lease holds another key's KV already")
 
-    def _clear(self) -> None:
-        with self._core.lock:
-            self._core.stop_all()
-            self._pool.clear()
+    def _forget(self, what: Forget, tell: Callable[[Forgotten], None]) -> None:
+        core, count = self._core, 0
+        with core.lock:
+            if erased := core.erasures.see(what):
+                core.erasures.begin_epoch(erased)
+                self._hints.forget(erased)
+                for each in list(core.running):
+                    if isinstance(each, DevicePrefetch) and erased.covers(each.span.tenant):
+                        each.cancel()
+                count = self._pool.forget(erased)
+            self._saves.stop(erased, partial(tell, Forgotten(count)))
 
     def _held_on_device(self, span: Span) -> int:
         if self.spec.num_ranks > 1:

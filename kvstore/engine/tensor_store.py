@@ -14,6 +14,8 @@ from kvstore.engine.groups import make_groups
 from kvstore.engine.host_prefetch import Hit, HostPrefetch
 from kvstore.engine.job import Job
 from kvstore.engine.load import Load
+from kvstore.engine.own_cache import OnForget, OwnCache
+from kvstore.engine.running_saves import RunningSaves
 from kvstore.engine.save import Save
 from kvstore_kernels.pages import Layer
 
@@ -65,6 +67,10 @@ class TensorStore(BaseStore):
     order, since a shape cannot tell: engines share blocks only if their names are equal.
 
     A layer that uses another's KV is None, or has the same tensors, and is not stored again.
+
+    `kvstore erase` and `kvstore clear` call `on_forget(is_erased)`, on a thread of its own. For
+    every salt that `is_erased` accepts, it must drop the engine's cached blocks, and see to it that
+    requests under way save and cache nothing more. It may return how many blocks it dropped.
     """
 
     def __init__(
@@ -76,14 +82,21 @@ class TensorStore(BaseStore):
         layers: Sequence[Layer | None],
         layout: str,
         block_dim: int = 0,
+        on_forget: OnForget | None = None,
     ) -> None:
         config = CacheConfig.load() if config is None else config
         if not isinstance(layout, str) or not layout:
             raise ValueError('layout names what a page holds, such as "kv,token,head,dim"')
+        if not (on_forget is None or callable(on_forget)):
+            raise TypeError(f"on_forget must be a function, not {type(on_forget).__name__}")
         groups = make_groups(spec, config, layers, layout, block_dim)
         identity = make_identity(spec, name, groups, has_device_pool=False)
         service = choose_service(config, groups, spec.num_ranks)
-        super().__init__(spec, Core(config, groups, identity, service))
+        core = Core(config, groups, identity, service)
+        self._saves = RunningSaves(core)
+        self._own_cache = OwnCache(core, self._saves, on_forget)
+        core.attachment.listener.forget = self._own_cache.forget
+        super().__init__(spec, core)
 
     def prefetch(
         self, keys: Sequence[bytes], timeout: float | None = None, priority: int = 0
@@ -144,17 +157,20 @@ class TensorStore(BaseStore):
         if len(span) != len(ids) * reach.stride:
             each = f" of {reach.stride} keys each" if reach.stride > 1 else ""
             raise ValueError(f"there are {len(span)} keys for {len(ids)} blocks{each}")
-        span = reach.chain(span) if core.attachment.mode is Mode.ON else Span([])
-        save = Save(core, span, ids, core.shards_of(group))
-        saving = Saving(save)
+        save = None
         try:
-            save.start()
+            with core.lock:
+                is_on = core.attachment.mode is Mode.ON
+                is_wanted = is_on and not self._own_cache.is_forgetting(span.tenant)
+                span = reach.chain(span) if is_wanted else Span([])
+                save = Save(core, span, ids, core.shards_of(group))
+                self._saves.start(save, span.tenant)
+            return Saving(save)
         except KeyboardInterrupt:
             # The caller gets nothing to wait on, and may reuse the blocks at once.
-            if save.started:
-                saving.cancel()
+            if save and save.started:
+                Saving(save).cancel()
             raise
-        return saving
 
     def _offsets(self, hit: Hit, group: int, start: int | None, count: int) -> dict[int, list[int]]:
         """Where in the arena the hit has these blocks, for each of the group's shards."""

@@ -4,6 +4,7 @@ import threading
 from collections import Counter, defaultdict
 from typing import Any
 
+from kvstore.core.results import PrefetchResult
 from kvstore.core.stats import CACHE_SOURCES
 from kvstore.core.tenants import UNKNOWN_TENANT
 
@@ -34,6 +35,12 @@ class Usage:
                 count = tokens.get(source, 0)
                 cost = waited * count / loaded if loaded and source != "device" else 0
                 self._saved[source] += max(count * seconds_a_token - cost, 0)
+
+    def note_hit(self, tenant: bytes, hit: PrefetchResult, prompt_tokens: int) -> None:
+        """A store's request. A store never sees a prefill, so it has no rate."""
+        blocks = hit.from_device, hit.from_host, hit.from_disk, hit.from_redis
+        tokens = {name: n * hit.block_size for name, n in zip(CACHE_SOURCES, blocks, strict=True)}
+        self.note_request(tenant, tokens | {"computed": prompt_tokens - hit.num_tokens}, 0)
 
     def take(self) -> dict[str, Any]:
         """As a Heartbeat's fields."""

@@ -13,6 +13,7 @@ from kvstore.config import CacheConfig
 from kvstore.core.errors import CapacityError, ConfigError
 from kvstore.core.keys import RequestKeys
 from kvstore.core.results import PrefetchResult
+from kvstore.core.tenants import tenant_of
 from kvstore.engine.job import Job
 from kvstore.engine.store import Store
 from kvstore.engine.tensor_store import TensorStore
@@ -122,7 +123,7 @@ class CachedModel:
                 return self._generate_uncached(call, reason)
             with ExitStack() as leases:
                 rows = self._fetch(call, salt, prefetch_timeout, invoked_at, leases)
-                return self._generate_cached(call, rows, invoked_at)
+                return self._generate_cached(call, rows, invoked_at, tenant_of(salt))
 
     def close(self) -> None:
         self.store.close()
@@ -162,12 +163,15 @@ class CachedModel:
             self.finish_reasons = [why for _, why in finish.ends(sequences)]
         return output
 
-    def _generate_cached(self, call: Call, rows: list[_Row], invoked_at: int | None) -> Any:
+    def _generate_cached(
+        self, call: Call, rows: list[_Row], invoked_at: int | None, tenant: bytes
+    ) -> Any:
         capacity = self._capacity(call, rows[0].hit)
         states = self._states(rows[0])
         forget_images(self.model)
         for row in rows:
             self._fill(call, row, states)
+            self.store._core.attachment.usage.note_hit(tenant, row.hit, len(row.prompt))
         cache = self._join(call, rows)
         # Beams are reordered, so only their prompt is known to be in place.
         finish = Finish(call, capacity, states.on_step if states and call.copies == 1 else None)
@@ -204,6 +208,8 @@ class CachedModel:
         if static is not None:
             check_rows(len(call.input_ids) * call.copies, static._rows)
             static.reset()  # type: ignore[no-untyped-call]
+        if isinstance(self._blocks, Staged):
+            self._blocks.begin_call()
         for prompt in call.prompts():
             request = self.store.request_keys(prompt, salt)
             # At least one token must be computed, to get the first logits.
@@ -212,6 +218,7 @@ class CachedModel:
             started.append((prompt, request, self.store.prefetch(request.keys[:reusable], timeout)))
         rows = []
         for number, (prompt, request, job) in enumerate(started):
+            job._prefetch.reports_usage = False  # Only we know the whole prompt.
             leases.enter_context(job.result())
             padding, row = call.length - len(prompt), number * call.copies
             cache = static._row(row, padding) if static else parts.new_cache(self.model)

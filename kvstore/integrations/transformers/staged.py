@@ -9,11 +9,12 @@ import torch
 
 from kvstore.config import CacheConfig
 from kvstore.core.errors import UnavailableError
+from kvstore.core.keys import read_keys
 from kvstore.core.reach import ceil_div
 from kvstore.core.spec import KVSpec, LayerGroup
 from kvstore.engine.host_prefetch import Hit
 from kvstore.engine.store import POOL_LAYOUT
-from kvstore.engine.tensor_store import Saving, TensorStore
+from kvstore.engine.tensor_store import TensorStore
 from kvstore.integrations.transformers.parts import KV, Part, Samples, State
 
 _STAGED_TOKENS = 512
@@ -51,7 +52,14 @@ class Staged:
             for parts in self._groups
         ]
         spec = replace(spec, num_layers=len(layers), groups=groups)
-        self.store = TensorStore(spec, config, name, layers=layers, layout=POOL_LAYOUT)
+        # No KV outlives a call, and `_save` sees to the call that is running.
+        self.store = TensorStore(
+            spec, config, name, layers=layers, layout=POOL_LAYOUT, on_forget=lambda _: 0
+        )
+        self._epoch = 0
+
+    def begin_call(self) -> None:
+        self._epoch = self.store._core.erasures.epoch
 
     def load(self, hit: Hit, cache: Any) -> None:
         length = hit.num_blocks * self._size
@@ -87,8 +95,7 @@ class Staged:
                 place = slice(batch.start * self._size - dropped, batch.stop * self._size - dropped)
                 for part, name, page in self._each_page(parts):
                     page[: len(batch)] = held[part][name][place].unflatten(0, (-1, self._size))
-                named = keys[batch.start : batch.stop]
-                _finish(self.store.save(named, range(len(batch)), group=group))
+                self._save(keys[batch.start : batch.stop], len(batch), group)
 
     def stage_state(self, cache: Any) -> None:
         """Keep a copy of the present state, in place of the last."""
@@ -101,7 +108,17 @@ class Staged:
         """Save the staged state, as the one that follows all of `keys`."""
         for group, parts in enumerate(self._groups):
             if isinstance(parts[0], State):
-                _finish(self.store.save(keys[-self._state_keys :], [0], group=group))
+                self._save(keys[-self._state_keys :], 1, group)
+
+    def _save(self, keys: Sequence[bytes], num_blocks: int, group: int) -> None:
+        """It waits, since the staging blocks are about to be reused."""
+        core = self.store._core
+        with core.lock:
+            if core.erasures.is_outdated(read_keys(keys)[0].tenant, self._epoch):
+                return
+            saving = self.store.save(keys, range(num_blocks), group=group)
+        if not (saving.wait() or saving.cancel()):
+            raise UnavailableError("the copy from the device hangs")
 
     def _allocate(
         self, part: Part, tensors: Mapping[str, torch.Tensor]
@@ -127,9 +144,3 @@ class Staged:
     def _batches(self, positions: range) -> Iterator[range]:
         step = self._num_blocks
         return (positions[start : start + step] for start in range(0, len(positions), step))
-
-
-def _finish(saving: Saving) -> None:
-    """The staging blocks are about to be reused."""
-    if not (saving.wait() or saving.cancel()):
-        raise UnavailableError("the copy from the device hangs")

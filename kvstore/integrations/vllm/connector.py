@@ -7,6 +7,7 @@ from vllm.distributed import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvstore.integrations.vllm.logs import log_as_vllm_does
 from kvstore.integrations.vllm.messages import Handshake, Receipts, Step
 from kvstore.integrations.vllm.scheduler import SchedulerHalf
 from kvstore.integrations.vllm.settings import read_settings
@@ -17,6 +18,7 @@ from kvstore.integrations.vllm.worker import WorkerHalf
 class KVStoreConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        log_as_vllm_does()
         shapes = read_shapes(vllm_config, kv_cache_config)
         settings = read_settings(vllm_config, kv_cache_config)
         self._half: SchedulerHalf | WorkerHalf

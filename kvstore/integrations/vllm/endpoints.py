@@ -16,6 +16,7 @@ from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from kvstore.client.async_client import AsyncClient
 from kvstore.core.errors import AccessError, ConflictError, KVStoreError, LimitError
 from kvstore.core.results import LookupResult, PrefetchResult
+from kvstore.integrations.vllm.logs import log_as_vllm_does
 from kvstore.integrations.vllm.rendering import RefusedError, render_prompt
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class EndpointPlugin:
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         """The engines are asked only now, since a busy one would answer between two steps."""
+        log_as_vllm_does()
         addresses = []
         try:
             if engine_client.vllm_config.kv_transfer_config:

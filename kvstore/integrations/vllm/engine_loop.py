@@ -41,10 +41,14 @@ class EngineLoop:
             return True
         return self.can_wake and not self._core.is_running()
 
-    def wake(self) -> None:
+    def wake(self, even_at_rest: bool = False) -> None:
         """Make an idle engine ask the connector for work. Thread-safe."""
         # Whatever else is in the queue has the same effect.
-        if self._queue is not None and self._queue.empty() and not self.is_resting:
+        if (
+            self._queue is not None
+            and self._queue.empty()
+            and (even_at_rest or not self.is_resting)
+        ):
             self._queue.put_nowait((_WAKEUP, None))
 
     def publish_address(self, engine: str, service: str) -> None:

@@ -17,6 +17,7 @@ from kvstore.core.prompt import Prompt
 from kvstore.engine.hint_share import HintShare
 from kvstore.engine.shards import Shards
 from kvstore.integrations.vllm.advised_blocks import AdvisedBlocks
+from kvstore.integrations.vllm.block_tenants import BlockTenants
 from kvstore.integrations.vllm.pins import Pin, Pins
 
 
@@ -32,9 +33,9 @@ class Loan:
 class HintBlocks:
     """Everything here but `count` runs on the scheduler's thread."""
 
-    def __init__(self, manager: Any, pins: Pins, share: float) -> None:
+    def __init__(self, manager: Any, pins: Pins, tenants: BlockTenants, share: float) -> None:
         self._manager, self._pool, self._pins = manager, manager.block_pool, pins
-        blocks = self._pool.blocks
+        self._tenants, blocks = tenants, self._pool.blocks
         self._hinted = HintShare[int](int(share * len(blocks)), lambda n: not blocks[n].ref_cnt)
         self._advised = AdvisedBlocks(self._pool.free_block_queue)
         self.max_tokens: int = manager.max_model_len
@@ -65,7 +66,7 @@ class HintBlocks:
         self._hinted.renew([block.block_id for block in _real(tables)])
 
     def borrow(
-        self, prompt: Prompt, lora: Any, stop: int, shards: Shards, reserved: int
+        self, prompt: Prompt, tenant: bytes, lora: Any, stop: int, shards: Shards, reserved: int
     ) -> Loan | None:
         """Blocks for as much of the prompt as fits, while `reserved` stay free for requests."""
         manager, size = self._manager, shards.key_size
@@ -78,6 +79,7 @@ class HintBlocks:
             if stop <= start:
                 return None
             request = self._make_request(prompt, lora, stop, size)
+            self._tenants.admit(request, tenant)
             self._incoming = shards.blocks_between(start, stop)
             allocated = manager.allocate_slots(
                 request,
@@ -123,6 +125,11 @@ class HintBlocks:
     def forget(self) -> None:
         """vLLM has emptied its prefix cache."""
         self._hinted.clear()
+
+    def discard(self, blocks: Sequence[Any]) -> None:
+        """These have been erased."""
+        self._hinted.discard(block.block_id for block in blocks)
+        self._advised.forget(blocks)
 
     def _make_request(self, prompt: Prompt, lora: Any, stop: int, key_size: int) -> Any:
         """Its prompt ends one token after the hit, or vLLM would keep no window or state there.

@@ -6,6 +6,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvstore.client.tunnel import RelayAddress
 from kvstore.core.keys import Span
+from kvstore.engine.save_fence import Forgetting
 from kvstore.engine.shards import Ticket
 
 
@@ -44,8 +45,11 @@ class Step(base.KVConnectorMetadata):
     hint_loads: dict[str, Ticket]
     # Their blocks are final once this step has run.
     saves: list[SaveOrder]
-    # The receipts of saves that are in the engine's way.
+    # The receipts of saves that are in the engine's way, or have been erased.
     give_up: list[int]
+    # How many steps have put KV on the device, and the erasures that `saves` take account of.
+    steps_with_kv: int
+    forgotten: Forgetting
 
 
 @dataclass
@@ -54,6 +58,12 @@ class Receipts(base.KVConnectorWorkerMetadata):
 
     numbers: list[int]
     hint_loads: list[tuple[str, bool]]
+    # Erasures that a rank has heard of, and no step has confirmed.
+    awaited: list[Forgetting]
 
     def aggregate(self, other: "Receipts") -> "Receipts":
-        return Receipts(self.numbers + other.numbers, self.hint_loads + other.hint_loads)
+        return Receipts(
+            self.numbers + other.numbers,
+            self.hint_loads + other.hint_loads,
+            self.awaited + other.awaited,
+        )

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from kvstore.core.session import Shard
 from kvstore.engine.device_fill import DeviceFill
 from kvstore.engine.device_hints import DeviceHint
+from kvstore.engine.erasures import Erased
 from kvstore.engine.shards import Shards, Ticket
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.engine_loop import EngineLoop
@@ -35,6 +36,7 @@ _MAX_TOKEN_ID, _MAX_MEDIA = 2**31 - 1, 4096
 
 _RESTING = "the engine is paused, asleep or shutting down"
 _RESET = "the engine's prefix cache was reset meanwhile"
+_ERASED = "the prompt's blocks were erased or cleared meanwhile"
 _NO_WAKEUP = "the engine is idle, and this vLLM gives no way to wake it"
 _NO_TOKENS = "the engine publishes KV events, which need the prompt's token ids and not only keys"
 _ODD_PROMPT = f"KV events cannot hold a token id over {_MAX_TOKEN_ID}, or over {_MAX_MEDIA} media"
@@ -219,6 +221,14 @@ class PrefixCache:
     def reset(self) -> None:
         self._decline_all(_RESET)
 
+    def forget(self, erased: Erased) -> None:
+        with self._lock:
+            for hint in (*self._waiting, *self._running):
+                if erased.covers(hint.order.span.tenant):
+                    hint.decline(_ERASED)
+            for placement in self._copying.values():
+                placement.is_void |= erased.covers(placement.span.tenant)
+
     def _copies(self) -> list[Copy]:
         return [Copy(each.hashes, each.loan.keys) for each in self._copying.values() if each.loan]
 
@@ -273,7 +283,7 @@ class VllmPlacement:
             self._prompt = replace(self._prompt, token_ids=(), media=())
         self.loan: Loan | None = None
         self.receipts: list[bool] = []
-        # Set by a reset or a pause: the copy runs to its end, and its blocks are then freed.
+        # Set by a reset, a pause or an erasure: the copy ends, and its blocks are then freed.
         self.is_void = False
         cache.blocks.renew(self._match()[1])
 
@@ -297,8 +307,8 @@ class VllmPlacement:
         if not shards.has_windows:
             units = _LOAN_BYTES_A_RANK * shards.num_ranks // shards.bytes_of(shards.unit)
             stop = min(stop, start + max(units, 2) * shards.unit)
-        reserved = cache.requests.blocks_to_spare()
-        self.loan = cache.blocks.borrow(self._prompt, self._lora, stop, shards, reserved)
+        reserved, tenant = cache.requests.blocks_to_spare(), self.span.tenant
+        self.loan = cache.blocks.borrow(self._prompt, tenant, self._lora, stop, shards, reserved)
         return len(self.loan.keys) if self.loan else 0
 
     def publish(self) -> None:

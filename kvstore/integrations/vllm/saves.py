@@ -15,6 +15,7 @@ from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 
 from kvstore.core.keys import Span
 from kvstore.core.reach import Reach
+from kvstore.engine.erasures import Erased
 from kvstore.integrations.vllm.messages import SaveOrder
 from kvstore.integrations.vllm.pins import Pin, Pins, real_tail
 from kvstore.integrations.vllm.shapes import Shape
@@ -45,6 +46,7 @@ class Saving:
     pin: Pin
     receipts: int = 0
     wanted_since: float | None = None
+    is_erased: bool = False
 
 
 class Saves:
@@ -67,6 +69,15 @@ class Saves:
     @property
     def pending(self) -> bool:
         return bool(self._saving)
+
+    @property
+    def has_erased(self) -> bool:
+        """Whether a worker may still be saving what has been erased."""
+        return any(saving.is_erased for saving in self._saving.values())
+
+    def any_for(self, erased: Erased) -> bool:
+        """Thread-safe."""
+        return any(erased.covers(each.order.span.tenant) for each in self._saving.copy().values())
 
     def begin(self, request: Any, span: Callable[[int, int], Span | None]) -> None:
         """It saves from its first block, so that whatever a lower tier has lost is filled in."""
@@ -122,7 +133,7 @@ class Saves:
         return [
             receipt
             for receipt, saving in self._saving.items()
-            if saving.wanted_since and saving.wanted_since < limit
+            if saving.is_erased or (saving.wanted_since and saving.wanted_since < limit)
         ]
 
     def forget(self, runs_too: bool) -> None:
@@ -133,6 +144,19 @@ class Saves:
             self._drop_state(run)
         if runs_too:
             self._runs.clear()
+
+    def drop_requests(self, is_erased: Callable[[Any], bool]) -> None:
+        """Nothing more of theirs is saved. What the workers have begun becomes `overdue`."""
+        for saving in self._saving.values():
+            saving.is_erased = is_erased(saving.request)
+        for order in self.take_orders():
+            if self._saving[order.receipt].is_erased:
+                self._pins.release(self._saving.pop(order.receipt).pin)
+            else:
+                self._unsent.append(order)
+        for request_id, run in list(self._runs.items()):
+            if is_erased(run.request):
+                self._drop_state(self._runs.pop(request_id))
 
     def _save_attention(self, run: _Run, tokens: int) -> None:
         # Speculative tokens have no hashes yet, so they are never counted here.

@@ -4,9 +4,7 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,17 +16,17 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.reach import ceil_div
 from kvstore.core.session import Identity
-from kvstore.core.tenants import tenant_of
 from kvstore.engine.admission import Admission, Waiting
 from kvstore.engine.device_hints import DeviceHints
+from kvstore.engine.erasures import Erased
 from kvstore.engine.machines import Machines
 from kvstore.engine.pace import LEAST_WAIT, Pace
 from kvstore.engine.shards import Shards, Ticket
-from kvstore.engine.weights import Weights
 from kvstore.integrations.vllm.adapters import Adapters
 from kvstore.integrations.vllm.advice import prompt_of, read_request_advice
 from kvstore.integrations.vllm.engine_loop import EngineLoop
 from kvstore.integrations.vllm.events import Events
+from kvstore.integrations.vllm.forgetting import Forgetter
 from kvstore.integrations.vllm.hint_blocks import HintBlocks
 from kvstore.integrations.vllm.messages import Handshake, Step
 from kvstore.integrations.vllm.pins import Pins, allocated_ids
@@ -36,6 +34,8 @@ from kvstore.integrations.vllm.prefix_cache import Copy, PrefixCache
 from kvstore.integrations.vllm.saves import Saves
 from kvstore.integrations.vllm.settings import Settings
 from kvstore.integrations.vllm.shapes import Shape, why_uncacheable
+from kvstore.integrations.vllm.tracked import Tracked
+from kvstore.integrations.vllm.weights_name import WeightsName
 from kvstore_workers.timers import Timers
 
 log = logging.getLogger(__name__)
@@ -45,26 +45,6 @@ _ADAPTER_SECONDS = 1.0
 _JOIN_SECONDS = 5.0
 # What releases of vLLM call a request that must compute its whole prompt.
 _SKIPS = ("skip_reading_prefix_cache", "skip_reading_external_kv")
-
-
-@dataclass
-class _Tracked:
-    request: Any
-    # The adapter's revision, which comes as None if its blocks must not be cached.
-    revision: Future[str | None] | None
-    arrived: float = field(default_factory=time.monotonic)
-    # The leading keys that vLLM has on the device.
-    local: int = 0
-    # The tokens that it loaded through us, since it last had no blocks.
-    loaded: int = 0
-    # When its blocks were first ready to be loaded.
-    ready_at: float | None = None
-    load_failed: bool = False
-    running: bool = False
-    # Its KV is from before a reset.
-    stale: bool = False
-    # When its prefill began, and how many tokens that has.
-    prefill: tuple[float, int] | None = None
 
 
 class SchedulerHalf:
@@ -83,12 +63,7 @@ class SchedulerHalf:
         self._adapters = Adapters(self._announce_adapter, sampled=settings.legacy_names)
         self._lock = threading.Condition()
         self._attachment: Machines | None = None
-        self._weights = Weights(settings.fixed_weights, lambda: self._loop.wake())
-        # What the namespaces have of the weights' name: ours, and the workers'.
-        self._weights_fields = self._workers_fields = self._weights.fields
-        # vLLM's own cache may have blocks from before the weights were named.
-        self._has_unnamed_blocks = False
-        self._requests: dict[str, _Tracked] = {}
+        self._requests: dict[str, Tracked] = {}
         # Each with its request, and the keys that are being copied.
         self._loading: dict[str, tuple[Waiting, Any, range]] = {}
         self._loads: dict[str, Ticket] = {}
@@ -100,12 +75,13 @@ class SchedulerHalf:
     def bind(self, manager: Any) -> None:
         self._manager, self._loop = manager, EngineLoop()
         self._loop.watch_adapters(self._adapters.note)
-        if self._settings.training_run:
-            self._loop.watch_weight_version(self._on_weight_version)
+        self._weights = WeightsName(self._settings, manager, self._loop, self._reset, self._move)
         pins = Pins(manager.block_pool, self._on_cache_emptied)
-        self._hint_blocks = HintBlocks(manager, pins, self._settings.device_hint_share)
         speculates = self._vllm_config.speculative_config is not None
-        self.saves = Saves(manager, pins, self._shapes, self._size, speculates)
+        self.saves = saves = Saves(manager, pins, self._shapes, self._size, speculates)
+        self._forgetter = Forgetter(manager.block_pool, pins, saves, self._loop, self._on_erased)
+        self._tenants, share = self._forgetter.tenants, self._settings.device_hint_share
+        self._hint_blocks = HintBlocks(manager, pins, self._tenants, share)
 
     def attach(self, ranks: list[Handshake]) -> None:
         if self._attachment:  # vLLM shakes hands again after each sleep.
@@ -136,12 +112,14 @@ class SchedulerHalf:
         )
         self._hints = DeviceHints(self._cache, self._lock, timers, attachment.counts)
         listener = self._hints.listener
-        listener.name_weights = self._weights.name
+        listener.name_weights, listener.forget = self._weights.name, self._forgetter.forget
         listener.on_attach, listener.on_evicted = self._adapters.announce_again, self._on_evicted
         listener.on_close = self._loop.wake  # To tell routers that the host's blocks are gone.
-        listener.count_device = lambda keys: self._hint_blocks.count(list(keys), self._shards)
+        listener.count_device = self._count_device
         self._admission = Admission(attachment, self._pace, self._settings.max_promised)
         self._use_namespaces()
+        ids = ", ".join(dict.fromkeys(each.id for each in self._shards.namespaces))
+        log.info("engine %r uses the service at %s, namespaces %s", identity.engine, address, ids)
         attachment.start(listener)
 
     def attach_beside_others(self, handshake: Callable[[Any], Handshake]) -> None:
@@ -151,6 +129,7 @@ class SchedulerHalf:
             self.attach(self._loop.ask_workers(handshake))
 
     def arrive(self, request: Any) -> None:
+        self._forgetter.carry_out()
         self._follow_weights()
         tracked = self._track(request)
         if self._can_load(tracked) and not self._awaits_adapter(tracked):
@@ -161,6 +140,7 @@ class SchedulerHalf:
     def match(self, request: Any, computed_tokens: int) -> int | None:
         """Tokens past `computed_tokens` that every rank can load, or None to be asked again."""
         tracked = self._track(request)
+        tracked.asked_at = tracked.asked_at or time.monotonic()
         if not self._loads:  # So a request that waited out a pause runs under the new name.
             self._follow_weights()
         tokens = self._match(tracked, computed_tokens)
@@ -170,6 +150,7 @@ class SchedulerHalf:
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         request_id, self._turned_away = request.request_id, None
         self._hint_blocks.mark_used(request.block_hashes, blocks.blocks)
+        self._tenants.note_hit(request, blocks.blocks)
         self._hints.mark_used(request.block_hashes)
         tracked = self._requests[request_id]
         tracked.loaded += external_tokens
@@ -182,6 +163,7 @@ class SchedulerHalf:
         keys = range(local, local + ceil_div(external_tokens, self._size))
         waiting = self._admission.detach(request_id)
         self._loading[request_id] = waiting, request, keys
+        tracked.from_below, tracked.load_began = self.tokens_from_below(request), time.monotonic()
         assert waiting.lease
         ids = partial(allocated_ids, blocks.blocks)
         self._loads[request_id] = self._shards.ticket(waiting.lease, waiting.start, keys, ids)
@@ -200,8 +182,9 @@ class SchedulerHalf:
         return self.saves.make_way() or self._cache.has_loans
 
     def needs_a_step(self) -> bool:
-        is_renamed = self._workers_fields is not self._weights.fields
-        has_news = is_renamed or (self.events and self.events.pending)
+        self._forgetter.carry_out()
+        has_events = self._forgetter.has_events or (self.events and self.events.pending)
+        has_news = self._weights.workers_lag or has_events
         has_news = has_news and not self._loop.is_resting
         return self._cache.needs_a_step() or self.saves.pending or bool(has_news)
 
@@ -219,6 +202,11 @@ class SchedulerHalf:
         return sum(tokens // shape.block_size + 1 for tokens in left for shape in self._shapes)
 
     def plan_step(self, output: Any) -> Step:
+        with self._forgetter.planning():
+            return self._plan_step(output)
+
+    def _plan_step(self, output: Any) -> Step:
+        assert self._attachment
         now, saves = time.monotonic(), self.saves
         for request_id in output.preempted_req_ids or ():
             saves.end(request_id, has_blocks=False)
@@ -228,10 +216,11 @@ class SchedulerHalf:
             if not tracked.running:
                 tracked.running = True
                 tracked.prefill = now, request.num_tokens - request.num_computed_tokens
-                if self._saves_on and not (tracked.stale or self._hit_is_doubtful(tracked)):
+                tracked.report(self._attachment.usage, self._pace, self._size, self._has_siblings)
+                is_old = tracked.stale or self._tenants.is_erased(request)
+                if self._saves_on and not (is_old or self._hit_is_doubtful(tracked)):
                     saves.begin(request, partial(self._span, tracked))
-            if tracked.prefill:
-                self._time_prefill(tracked)
+            tracked.time_prefill(self._pace)
         if self._turned_away:
             saves.make_way()
         saves.advance(output)
@@ -239,10 +228,9 @@ class SchedulerHalf:
         loads, self._loads = self._loads, {}
         hint_loads = self._cache.plan_step()
         self._turned_away, self._short_of_blocks = None, False
-        assert self._attachment
-        fields = self._workers_fields = self._weights_fields
-        sessions = self._attachment.oldest_sessions
-        step = Step(fields, sessions, loads, hint_loads, saves.take_orders(), saves.overdue())
+        names = self._weights.tell_workers(), self._attachment.oldest_sessions
+        fence = self._forgetter.confirm(bool(output.num_scheduled_tokens or loads or hint_loads))
+        step = Step(*names, loads, hint_loads, saves.take_orders(), saves.overdue(), *fence)
         self._follow_weights()  # Not before, since this step's tickets name the old namespaces.
         return step
 
@@ -251,6 +239,8 @@ class SchedulerHalf:
             if loading := self._loading.pop(request_id, None):
                 self._admission.release(loading[0])
                 self._cache.copy_ended()
+                if tracked := self._requests.get(request_id):
+                    tracked.load_seconds = time.monotonic() - tracked.load_began
         for request_id in output.failed_recving:
             # If vLLM is set to recompute, it asks about the request again.
             if tracked := self._requests.get(request_id):
@@ -261,23 +251,21 @@ class SchedulerHalf:
                 self.events.saved(saved.request, saved.order.group, saved.first, saved.order.span)
         for name, sound in receipts.hint_loads if receipts else ():
             self._cache.hear(name, sound)
+        self._forgetter.hear(receipts.awaited if receipts else ())
 
     def finish(self, request: Any) -> None:
         self._admission.drop(request.request_id)
         self.saves.end(request.request_id, has_blocks=True)
-        tracked = self._requests.pop(request.request_id, None)
-        if tracked and tracked.prefill:
-            self._time_prefill(tracked)
-        if tracked and (request.kv_transfer_params or request.kv_hints):
-            self._advise(tracked)
+        if tracked := self._requests.pop(request.request_id, None):
+            tracked.time_prefill(self._pace)
+            has_advice = request.kv_transfer_params or request.kv_hints
+            # Advice would leave an erased tenant's prompt with the service.
+            if has_advice and not self._tenants.is_erased(request):
+                self._advise(tracked)
 
     def reset(self) -> None:
         """The weights may have changed. Others still use the old blocks, so none is deleted."""
-        if not (self._settings.fixed_weights or self._settings.training_run):
-            log.warning(
-                "after this reset the engine shares no blocks: name its weights with"
-                " `kvstore weights`, or set fixed_weights if they never change"
-            )
+        self._weights.warn_of_reset()
         self._reset()
 
     def _reset(self) -> None:
@@ -287,7 +275,7 @@ class SchedulerHalf:
         self._cache.reset()
         if fixed:
             return
-        self._weights.reset()
+        self._weights.drop_name()
         self._follow_weights()
 
     def close(self) -> None:
@@ -296,7 +284,7 @@ class SchedulerHalf:
             self._timers.close()
         self._adapters.close()
 
-    def _match(self, tracked: _Tracked, computed_tokens: int) -> int | None:
+    def _match(self, tracked: Tracked, computed_tokens: int) -> int | None:
         request = tracked.request
         tracked.running = tracked.stale = False  # vLLM asks only about a request with no KV.
         tracked.loaded = 0
@@ -320,7 +308,7 @@ class SchedulerHalf:
         keys = max(waiting.start + ready - local, 0)
         return None if keys and self._joins_a_hint(tracked) else keys * self._size
 
-    def _advise(self, tracked: _Tracked) -> None:
+    def _advise(self, tracked: Tracked) -> None:
         """Pass on what a finished request says of its conversation's future."""
         assert self._attachment
         request, found = tracked.request, read_request_advice(tracked.request)
@@ -344,7 +332,7 @@ class SchedulerHalf:
                 span, found.advice if span.keys else None, prompt, found.names, found.released
             )
 
-    def _joins_a_hint(self, tracked: _Tracked) -> bool:
+    def _joins_a_hint(self, tracked: Tracked) -> bool:
         """It waits for a hint's copy of its next blocks, and then hits vLLM's own cache."""
         now = time.monotonic()
         tracked.ready_at = tracked.ready_at or now
@@ -353,11 +341,11 @@ class SchedulerHalf:
         patient = waited < LEAST_WAIT
         return waited < _JOIN_SECONDS and self._cache.will_bring(hashes, tracked.local, patient)
 
-    def _hit_is_doubtful(self, tracked: _Tracked) -> bool:
+    def _hit_is_doubtful(self, tracked: Tracked) -> bool:
         """Whether it starts from blocks that other weights, or its adapter's, may have left."""
         request = tracked.request
         has_own_hit = request.num_computed_tokens > tracked.loaded
-        if has_own_hit and self._has_unnamed_blocks:
+        if has_own_hit and self._weights.has_unnamed_blocks:
             self._warn_once(
                 "the weights were named while requests ran. Those that hit vLLM's own cache are not"
                 " saved until the engine has been idle: pause it for the next update"
@@ -381,8 +369,16 @@ class SchedulerHalf:
         if self.events:
             self.events.on_evicted(keys, on_disk)
 
+    def _on_erased(self, erased: Erased, blocks: list[Any]) -> None:
+        self._hint_blocks.discard(blocks)
+        self._cache.forget(erased)
+        self._hints.forget(erased)
+
+    def _count_device(self, keys: Iterator[bytes]) -> int:
+        return 0 if self._forgetter.is_due else self._hint_blocks.count(list(keys), self._shards)
+
     def _on_cache_emptied(self) -> None:
-        self._has_unnamed_blocks = False
+        self._weights.has_unnamed_blocks = False
         self._hint_blocks.forget()
         self._adapters.forget_cached()
         self._cache.reset()
@@ -393,35 +389,23 @@ class SchedulerHalf:
         if self._attachment:
             self._attachment.announce_adapter(adapter)
 
-    def _on_weight_version(self, version: str) -> None:
-        name = f"{self._settings.training_run}/{version}"
-        if self._weights.fields != {"weights": name}:
-            self._reset()
-            if version.strip():
-                self._weights.name(name)
-
     def _follow_weights(self) -> None:
-        """Move to the namespaces of the weights' present name. Not while a step has tickets."""
-        if self._weights_fields is not (fields := self._weights.fields):
-            self._weights_fields = fields
-            # Whatever has been computed until now may be from the weights before.
-            self.saves.forget(runs_too=True)
-            for tracked in self._requests.values():
-                tracked.stale = tracked.request.num_computed_tokens > 0
-            self._has_unnamed_blocks = "weights" in fields and (
-                any(block.block_hash for block in self._manager.block_pool.blocks)
-                or any(tracked.stale for tracked in self._requests.values())
-            )
-            self._cache.reset()
-            if self.events:
-                self.events.reset()
-            self._use_namespaces()
-        if self._has_unnamed_blocks and not (self._requests or self._loading):
-            self._manager.reset_prefix_cache()
+        self._weights.follow(is_idle=not (self._requests or self._loading))
+
+    def _move(self) -> bool:
+        """Whatever has been computed until now may be from other weights."""
+        self.saves.forget(runs_too=True)
+        for tracked in self._requests.values():
+            tracked.stale = tracked.request.num_computed_tokens > 0
+        self._cache.reset()
+        if self.events:
+            self.events.reset()
+        self._use_namespaces()
+        return any(tracked.stale for tracked in self._requests.values())
 
     def _use_namespaces(self) -> None:
         namespaces = [
-            (rank.rank, group, Namespace(fields | self._weights_fields))
+            (rank.rank, group, Namespace(fields | self._weights.fields))
             for rank in self._ranks
             for group, fields in rank.namespace_fields
         ]
@@ -433,14 +417,15 @@ class SchedulerHalf:
         if self.events:
             self.events.shards = self._shards
 
-    def _track(self, request: Any) -> _Tracked:
+    def _track(self, request: Any) -> Tracked:
         tracked = self._requests.get(request.request_id)
         if tracked is None or tracked.request is not request:
             revision = request.lora_request and self._adapters.note(request.lora_request)
-            tracked = self._requests[request.request_id] = _Tracked(request, revision)
+            tenant = self._tenants.tenant_of(request)
+            tracked = self._requests[request.request_id] = Tracked(request, tenant, revision)
         return tracked
 
-    def _can_load(self, tracked: _Tracked) -> bool:
+    def _can_load(self, tracked: Tracked) -> bool:
         skips = any(getattr(tracked.request, name, False) for name in _SKIPS)
         # Only one connector may load a request, and our shorter hit would cost the whole prefill.
         params = tracked.request.kv_transfer_params
@@ -448,17 +433,17 @@ class SchedulerHalf:
             return False
         return self._loads_on and not (skips or tracked.load_failed)
 
-    def _awaits_adapter(self, tracked: _Tracked) -> bool:
+    def _awaits_adapter(self, tracked: Tracked) -> bool:
         return tracked.revision is not None and not tracked.revision.done()
 
-    def _want(self, tracked: _Tracked, start: int) -> Waiting:
+    def _want(self, tracked: Tracked, start: int) -> Waiting:
         request = tracked.request
         # The last token is always computed, to get its logits.
         stop = (request.num_tokens - 1) // self._size
         span = self._span(tracked, start, stop - stop % self._shards.unit) or Span([])
         return self._admission.add(request.request_id, start, span, request.priority)
 
-    def _span(self, tracked: _Tracked, start: int, stop: int) -> Span | None:
+    def _span(self, tracked: Tracked, start: int, stop: int) -> Span | None:
         """None if the service would refuse it, or while we cannot tell which adapter made it."""
         request, link = tracked.request, self._attachment and self._attachment.last_link
         if link and link.require_salt and not request.cache_salt:
@@ -468,19 +453,9 @@ class SchedulerHalf:
             )
             return None
         hashes = request.block_hashes
-        span = Span(
-            hashes[start:stop], hashes[start - 1] if start else None, tenant_of(request.cache_salt)
-        )
+        span = Span(hashes[start:stop], hashes[start - 1] if start else None, tracked.tenant)
         if tracked.revision is None:
             return span
         if self._awaits_adapter(tracked) or (revision := tracked.revision.result()) is None:
             return None
         return span.for_adapter(revision)
-
-    def _time_prefill(self, tracked: _Tracked) -> None:
-        assert tracked.prefill
-        began, tokens = tracked.prefill
-        if tracked.request.num_output_tokens:
-            tracked.prefill = None
-            if not tracked.request.num_preemptions:
-                self._pace.note_prefill(tokens, time.monotonic() - began)

@@ -88,6 +88,7 @@ class WorkerHalf:
         self.end_step()  # vLLM does not end every step on every pipeline stage.
         self._step = step
         self.store.arenas.step_began()
+        self.store.fence.begin_step(step.steps_with_kv, step.forgotten)
         if step.weights_fields != self._weights_fields:
             self._weights_fields = step.weights_fields
             self.store.core.move_to(self._namespaces())
@@ -111,7 +112,10 @@ class WorkerHalf:
 
     def take_receipts(self) -> Receipts | None:
         numbers, hint_loads = self.store.take_receipts(), self.store.take_loads(for_hint=True)
-        return Receipts(numbers, list(hint_loads.items())) if numbers or hint_loads else None
+        awaited = self.store.fence.awaited()
+        if not (numbers or hint_loads or awaited):
+            return None
+        return Receipts(numbers, list(hint_loads.items()), [awaited] if awaited else [])
 
     def close(self) -> None:
         self.store.close()

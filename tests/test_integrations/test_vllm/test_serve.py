@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 import time
@@ -171,6 +172,25 @@ def test_only_the_same_salt_hits(node, document):
         for salt in ({"cache_salt": "b"}, {}, {"cache_salt": "a"})
     ]
     assert hits == [0, 0, 64]
+
+
+def test_an_erasure_and_a_clear_reach_the_engines_own_cache(node, document):
+    engine, admin, prompt = node.engine, node.service.admin, document[200:270]
+
+    def hits():
+        cached = [engine.complete(prompt, 1, cache_salt=salt)[1] for salt in ("leaves", "stays")]
+        settle(node)
+        return cached
+
+    hits()
+    assert not admin.erase("leaves")["unreached"]
+    assert hits() == [0, 64]
+    cleared = admin.clear(None, ["device", "host", "remote"])
+    assert (cleared["device_blocks"] >= 4, cleared["unreached"]) == (True, [])
+    assert hits() == [0, 0]
+    started = rf"INFO [-\d]+ [:\d]+ .*kvstore: engine 'engine-b' .* {node.service.address}, names"
+    assert len(re.findall(started, engine.log)) == 1
+    assert "leaves" not in "".join(re.findall("kvstore.*", engine.log))
 
 
 def test_host_blocks_and_their_evictions_go_out_as_kv_events(node, document, cleanup):
