@@ -23,10 +23,8 @@ from kvstore.wire import convert
 
 
 class AdminRoutes:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._fleet = Fleet(node, node.lower.remote.board) if node.lower.remote else None
-        self._eraser = Eraser(node, self._fleet)
+    def __init__(self, node: Node, fleet: Fleet | None) -> None:
+        self._node, self._fleet, self._eraser = node, fleet, Eraser(node, fleet)
 
     async def ListNamespaces(self, request: Any, _: Any) -> pb.ListNamespacesResponse:
         listed = await admin.list_namespaces(self._node, request.measure_remote)

@@ -21,6 +21,7 @@ from kvstore.core.address import Address, default_address
 from kvstore.core.errors import ConfigError
 from kvstore.core.memory import volunteer_for_oom_kill
 from kvstore.core.text import format_size
+from kvstore.node.fleet import Fleet
 from kvstore.node.hints import Hints
 from kvstore.node.node import Node
 from kvstore.server import sockets
@@ -94,7 +95,8 @@ async def _serve(
         routes = CacheRoutes(node, hints, engine_sockets[0].getsockname())
         add_service(server, _CACHE, routes, access, Right.HINT)
         add_service(server, _BLOCKS, BlockRoutes(node), access, Right.DATA)
-        add_service(server, _ADMIN, AdminRoutes(node), access, Right.ADMIN)
+        fleet = Fleet(node, node.lower.remote.board) if node.lower.remote else None
+        add_service(server, _ADMIN, AdminRoutes(node, fleet), access, Right.ADMIN)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         names = [service.full_name for service in (_CACHE, _BLOCKS, _ADMIN)]

@@ -27,10 +27,10 @@ from kvstore.tiers.redis.server import Purpose, Server
 
 log = logging.getLogger(__name__)
 
-_KEYS_A_CALL = 4096
+KEYS_A_CALL = 4096
 _VALUES_VERIFIED_A_CALL = 32
-_LEAST_IN_FLIGHT = 6 << 20
-_BYTES_A_SECOND = 3e9
+LEAST_IN_FLIGHT = 6 << 20
+BYTES_A_SECOND = 3e9
 # Redis may evict a namespace's description, so one that is in use is written again this often.
 _DESCRIBE_SECONDS = 5.0
 
@@ -49,8 +49,8 @@ class RedisTier(Fleet):
         def count(server: Server, share: Sequence[bytes], _: object) -> int:
             return self.blocks.count_leading(server, namespace, share)
 
-        for start in range(0, len(keys), _KEYS_A_CALL):
-            counts = await self._on_each(keys[start : start + _KEYS_A_CALL], "lookup", count, place)
+        for start in range(0, len(keys), KEYS_A_CALL):
+            counts = await self._on_each(keys[start : start + KEYS_A_CALL], "lookup", count, place)
             if gaps := [share[held or 0] for share, held in counts if held != len(share)]:
                 return start + min(gaps)
         return len(keys)
@@ -81,7 +81,7 @@ class RedisTier(Fleet):
                 return judge(at[number], tenant)
 
             # Unread replies take Redis's memory and slow it down, so only a longer link gets more.
-            in_flight = _LEAST_IN_FLIGHT + int(min(server.round_trips, default=0) * _BYTES_A_SECOND)
+            in_flight = LEAST_IN_FLIGHT + int(min(server.round_trips, default=0) * BYTES_A_SECOND)
             targets = [into[position] for position in at]
             return self.blocks.read(
                 server, namespace, share, targets, tell, in_flight, interrupt, ask
@@ -203,8 +203,8 @@ class RedisTier(Fleet):
             return question(server, namespace, share)
 
         answers: list[bool | None] = [None] * len(keys)
-        for start in range(0, len(keys), _KEYS_A_CALL):
-            asked = keys[start : start + _KEYS_A_CALL]
+        for start in range(0, len(keys), KEYS_A_CALL):
+            asked = keys[start : start + KEYS_A_CALL]
             for share, flags in await self._on_each(asked, purpose, ask, place):
                 for position, flag in zip(share, flags or (), strict=False):
                     answers[start + position] = flag

@@ -15,12 +15,11 @@ from kvstore.core.text import format_size
 from kvstore.tiers.redis import value
 from kvstore.tiers.redis.resp import ProtocolError, ReplyError, command
 from kvstore.tiers.redis.server import FAILURES, Server
+from kvstore.tiers.redis.tier import BYTES_A_SECOND, KEYS_A_CALL, LEAST_IN_FLIGHT
 from kvstore.tiers.redis.topology import Topology, is_redirect
 from kvstore_workers import prefetch, write_back
 
 _LARGEST_VALUE = value.HEADER_BYTES + value.PART_BYTES
-# As RedisTier sends them.
-_KEYS_A_CALL, _LEAST_IN_FLIGHT, _BYTES_A_SECOND = 4096, 6 << 20, 3e9
 _PIPELINED_VALUE = 1 << 20
 # Valkey applies its output buffer limit only to a reader that asks for more while it is behind.
 _STALL_SECONDS = 0.05
@@ -51,7 +50,7 @@ _OPTIONAL_COMMANDS = {
 
 def bytes_in_flight(round_trip: float) -> int:
     """The most that a connection asks for before it reads a reply."""
-    values = ceil_div(_LEAST_IN_FLIGHT + int(round_trip * _BYTES_A_SECOND), _PIPELINED_VALUE)
+    values = ceil_div(LEAST_IN_FLIGHT + int(round_trip * BYTES_A_SECOND), _PIPELINED_VALUE)
     return min(values * _PIPELINED_VALUE, prefetch.BATCH_BYTES)
 
 
@@ -88,13 +87,13 @@ class Trial:
         keys = [key] if self._topology.is_cluster else [key, self._prefix]
         renew = (b"PEXPIRE", key, _LIFETIME_MS) if self._config.redis_ttl else (b"TOUCH", key)
         self._step = "EXISTS"
-        self._send([command(b"EXISTS", *keys) * _KEYS_A_CALL], _KEYS_A_CALL)
+        self._send([command(b"EXISTS", *keys) * KEYS_A_CALL], KEYS_A_CALL)
         self._step = "SET"
         self._set(block := secrets.token_bytes(16))
         self._step = "GET"
         self._get(block)
         self._step = renew[0].decode()
-        self._send([command(*renew) * _KEYS_A_CALL], _KEYS_A_CALL)
+        self._send([command(*renew) * KEYS_A_CALL], KEYS_A_CALL)
 
     def _try_other_commands(self) -> list[Check]:
         self._step = "the admin commands"
