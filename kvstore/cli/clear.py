@@ -9,7 +9,7 @@ from functools import partial
 
 import click
 
-from kvstore.cli.fleet import Answer, Fleet, Node, NotHereError, ask
+from kvstore.cli.fleet import Answer, Fleet, Node, NotHereError, ask, predates_fleets
 from kvstore.cli.fleet_report import node_table, replies, report_nodes
 from kvstore.cli.options import with_fleet
 from kvstore.cli.output import complain, report
@@ -61,18 +61,31 @@ def clear(
     if everything == bool(namespace):
         raise click.UsageError("give --namespace ID or --all")
     if fleet.is_one_node:
-        tiers = tiers or _tiers_of(fleet.client.status(), _UPPER_TIERS)
+        fleet.nodes[0].status = fleet.client.status()
+        tiers = tiers or _tiers_of(fleet.nodes[0].status, _UPPER_TIERS)
     tiers = tiers or _UPPER_TIERS
     scope = f"namespace {printable(namespace)}" if namespace else "every namespace"
     where = "" if fleet.is_one_node else f" on {len(fleet.nodes)} nodes"
     if not (yes or click.confirm(f"Clear {scope} from {', '.join(tiers)}{where}?", err=True)):
         raise click.ClickException("nothing was cleared")
+    if "device" in tiers:
+        _warn_of_older_services(fleet.nodes)
     if fleet.is_one_node:
         unreached = _clear_one(fleet.client, namespace or None, tiers, as_json)
     else:
         unreached = _clear_many(fleet.nodes, namespace or None, tiers, as_json)
     if unreached:
         sys.exit(1)
+
+
+def _warn_of_older_services(nodes: list[Node]) -> None:
+    """They leave vLLM's own cache as it is, and do not say so."""
+    for node in nodes:
+        if node.status and predates_fleets(node.status):
+            for engine in node.status["engines"]:
+                if not engine["has_device_pool"]:
+                    problem = f"its release cannot clear the own cache of engine {engine['name']!r}"
+                    complain("warning", f"{node}: {problem}, so reset that in the engine")
 
 
 def _clear_one(

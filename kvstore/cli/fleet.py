@@ -28,6 +28,8 @@ class Node:
     problem: Exception | None = None
     # From the survey. It is empty if that failed, or if there is only one address.
     status: Reply = field(default_factory=dict)
+    # For tables: its name, unless it has none or shares it with another node.
+    label: str = ""
 
     @property
     def client(self) -> AdminClient:
@@ -122,6 +124,9 @@ class Fleet:
             for answer in ask(self._nodes, lambda node: node.client.status()):
                 answer.node.status, answer.node.problem = answer.reply, answer.error
             self._nodes = _distinct(by_service)
+        names = Counter(node.name for node in self._nodes)
+        for node in self._nodes:
+            node.label = node.name if node.name and names[node.name] == 1 else str(node.address)
         return self._nodes
 
     def _node(

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from kvstore.cli.fleet import Answer, Node
-from kvstore.cli.output import complain, count_of, report, table
+from kvstore.cli.output import complain, report, table
 from kvstore.client.admin_client import Reply
 
 _MOST_NAMED = 8
@@ -42,15 +42,17 @@ def node_table(
             cells: Sequence[object] = ["skipped" if answer.is_skipped else "FAILED"]
         else:
             cells = row(answer.reply)
-        rows.append([answer.node, *cells])
+        rows.append([answer.node.label, *cells])
     if total and (answered := len(replies(answers))):
-        rows.append([f"total, {answered} of {count_of(len(answers), 'node')}", *total])
-    return table(["node", *columns], rows)
+        rows.append([f"total ({answered} of {len(answers)})", *total])
+    result = table(["node", *columns], rows)
+    result.columns[0].no_wrap = True
+    return result
 
 
 def name_nodes(nodes: Sequence[Node]) -> str:
     more = f" and {len(nodes) - _MOST_NAMED} more" if len(nodes) > _MOST_NAMED else ""
-    return ", ".join(map(str, nodes[:_MOST_NAMED])) + more
+    return ", ".join(node.label for node in nodes[:_MOST_NAMED]) + more
 
 
 def report_nodes(

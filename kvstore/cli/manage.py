@@ -36,7 +36,7 @@ def mode(fleet: Fleet, as_json: bool, mode: str | None) -> None:
     modes = {answer.node: answer.reply["mode"] for answer in answers if not answer.error}
     groups = group_by(modes, modes.__getitem__)
     summary = [
-        f"the mode is {name} on {len(nodes)} of {len(answers)} nodes"
+        f"{len(nodes)} of {len(answers)} nodes have the mode {name}"
         + (f": {name_nodes(nodes)}" if len(groups) > 1 else "")
         for name, nodes in groups.items()
     ]

@@ -53,6 +53,7 @@ def _view(listings: Sequence[Reply], in_full: bool) -> list[RenderableType]:
     is_estimate = any(listing["remote_is_estimate"] for listing in listings)
     rows = [_row(copies, is_estimate) for copies in by_id.values()]
     view = table(_COLUMNS, ([row[name] for name in _COLUMNS] for row in rows))
+    view.columns[0].no_wrap = True  # So that an id can be copied.
     if in_full:
         (copies,) = by_id.values()
         view = table(["field", "value"], _fields(copies).items())
@@ -98,5 +99,5 @@ def _row(copies: Sequence[Reply], is_estimate: bool) -> dict[str, str]:
         "redis": in_redis,
         "idle": " to ".join(dict.fromkeys(format_duration(a) for a in ages if a is not None))
         or "-",
-        "engines": " ".join(name for each in copies for name in each["engines"]),
+        "engines": " ".join(dict.fromkeys(name for each in copies for name in each["engines"])),
     }

@@ -48,7 +48,9 @@ def erase(
     given = [each for each in (_id_of_salt(salt, salt_file), name) if each is not None]
     if len(given) != 1:
         raise click.UsageError("give one of --salt, --salt-file and --tenant")
-    name = tenants.tenant_name(tenants.parse_tenant(given[0].strip()))
+    name = tenants.tenant_name(whose := tenants.parse_tenant(given[0].strip()))
+    if whose in (tenants.NO_TENANT, tenants.UNKNOWN_TENANT):
+        raise click.UsageError(f"{name!r} is not one tenant: use `kvstore clear`")
     erased = _erase(fleet.client, name) if fleet.is_one_node else _erase_through(fleet.nodes, name)
     rows = [[node["node"], *(node[f"{t}_blocks"] for t in _TIERS)] for node in erased["nodes"]]
     report(

@@ -27,19 +27,19 @@ def test_each_node_has_a_row_and_one_that_is_down_sets_the_status(run, pair, ope
     save(store, store.keys(tokens(4)))
     done = run("status", on=pair)
     assert done.status == 0
-    assert f"a ({a.address}) on 1 1% of 4 MiB" in done.row("a (")
-    assert done.row("total").startswith("total, 2 of 2 nodes 1 0% of 8 MiB")
+    assert done.row("a ").startswith("a on 1 1% of 4 MiB")
+    assert done.row("total").startswith("total (2 of 2) 1 0% of 8 MiB")
     used = [host["used_bytes"] for host in column(run("status", "--json", on=pair), "host")]
     assert used == [4 * BLOCK_BYTES, 0]
     assert "B/s" in run("top", "--count=1", "--interval=0", on=pair).row("total")
 
     assert column(run("mode", "off", "--json", on=pair), "previous") == ["on", "on"]
     a.admin.set_mode(Mode.ON)
-    assert f"the mode is off on 1 of 2 nodes: b ({b.address})" in run("mode", on=pair).out
+    assert "1 of 2 nodes have the mode off: b" in run("mode", on=pair).out
     assert run("doctor", "--json", on=pair).json["differences"] == {
         "mode": {"on": [a.address], "off": [b.address]}
     }
-    assert run("doctor", on=pair).row("warning mode off").endswith(f"b ({b.address})")
+    assert run("doctor", on=pair).row("warning mode off").endswith(" b")
     for command in (("prefetch", *PROMPT), ("verify",)):
         done = run(*command, on=pair)
         assert (done.status, "takes one node" in done.err) == (2, True)

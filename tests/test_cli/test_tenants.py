@@ -32,6 +32,7 @@ def test_no_error_shows_the_salt(run, scratch):
         (("erase", "--salt", "my", SALT), "stray argument"),
         (("erase", "--salt", ""), "not empty"),
         (("erase", "--salt", SALT + "\udce9"), "not UTF-8"),
+        (("erase", "--tenant", "none"), "not one tenant"),
         (("erase", "--tenant", SALT), "16 hex digits"),
         (("erase", "--tenant", ID, "--salt", SALT), "give one of"),
         (("erase", "--salt-file", SALT), "cannot read --salt-file"),

@@ -21,6 +21,9 @@ class Canned(cache_pb2_grpc.CacheServiceServicer, admin_pb2_grpc.AdminServiceSer
         status = self.statuses.pop(0) if len(self.statuses) > 1 else self.statuses[0]
         return cache_pb2.StatusResponse(boot_id=self.address, mode=types_pb2.MODE_ON, **status)
 
+    def Clear(self, *_):
+        return admin_pb2.ClearResponse()
+
     def ListNamespaces(self, *_):
         return admin_pb2.ListNamespacesResponse(**self.listing)
 
@@ -61,6 +64,7 @@ def test_status_and_top_count_prompt_tokens_and_not_blocks(run, canned):
     assert done.row("hints") == "hints 7 used, 2 wasted"
     assert not any(word in done.out for word in ("hit rate", "tenant", "erasures"))
     done = run("status", on=[a, canned("b", busy({"computed": 3000}))])
+    assert done.row(a.address), "nodes that share a name are told apart by address"
     assert done.row("total").endswith("16.5% 6 min"), "nodes are weighted by their tokens"
 
     later = busy(TOKENS | {"host": 110, "computed": 370})
@@ -99,7 +103,9 @@ def test_names_and_labels_are_not_markup_or_terminal_codes(run, canned):
 
 
 def test_an_older_service_is_shown_and_is_not_asked_for_what_it_would_ignore(run, canned):
-    old = canned("old", {"host": {"queried_blocks": 10, "hit_blocks": 1}})
+    status = {"host": {"queried_blocks": 10, "hit_blocks": 1}, "engines": [{"name": "e"}]}
+    old = canned("old", status)
+    assert "own cache of engine 'e'" in run("clear", "--all", "--yes", on=[old]).err
     assert "10.0%" in run("status", on=[old]).row("host")
     done = run("status", on=[old, canned("new", busy())])
     assert (done.status, old.address in done.row("older")) == (0, True)
