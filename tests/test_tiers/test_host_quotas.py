@@ -63,14 +63,15 @@ def test_beside_a_flood_a_tenant_keeps_the_hits_of_its_share(
     assert hits(flood, 400, policy)[QUIET] < 0.8 * alone
 
 
-def test_a_flood_does_not_spoil_the_policy_that_small_tenants_share(monkeypatch):
-    monkeypatch.setattr(history, "MIN_MARKS", 500)
-    requests = []
-    for chain in as_keys(chats(300, at_once=12)):
-        tenant = tenant_of(chain[2].hex())
-        requests.append((tenant, [tenant + key for key in chain[2:]]))
-    alone = hits(requests, 225, "default").total()
-    assert hits(flooded(requests, 3), 300, "default", Quotas(0.25, {})).total() >= 0.9 * alone
+def test_a_flood_does_not_make_the_common_policy_forget_a_small_tenant(open_host, monkeypatch):
+    monkeypatch.setattr(by_tenant, "MAX_LEARNERS", 1)
+    monkeypatch.setattr(history, "MIN_MARKS", 100)
+    host = open_host(80, Quotas(0.25, {}), "default")
+    send(host, FLOODER, [0])
+    send(host, QUIET, [0])
+    send(host, FLOODER, range(1, 200))
+    serve(host, QUIET, next_turn := chain_of(QUIET, 0, length=8))
+    assert host.is_promising(host.table(SMALL).blocks[next_turn[5]])
 
 
 @both_policies

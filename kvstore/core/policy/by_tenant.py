@@ -18,9 +18,8 @@ from kvstore.core.tenants import NO_TENANT
 
 # A policy that learns takes megabytes, so only this many tenants have one. The rest have LRU.
 MAX_LEARNERS = 32
-# A tenant is considered for one each time it has made this many requests, if it has filled this
-# much of its quota.
-_REQUESTS_TO_LEARN, _FILL_TO_LEARN = 16, 1 / 16
+# Once all are taken, a tenant may take a smaller one's each time it has made this many requests.
+_REQUESTS_TO_CONTEND = 16
 # A tenant that writes less than this share of all blocks is no flood, whatever its quota.
 _LEAST_FLOOD = 1 / 16
 
@@ -104,15 +103,10 @@ class ByTenant(Policy[Any]):
         if tenant not in self.floods:
             self._common.num_blocks = self.num_blocks
             self._common.request(scope, keys, held, passed)
-        if not (own := self._own.get(tenant)):
-            return
-        own.requests += 1
-        if tenant in self._learners:
+        if own := self._learners.get(tenant) or self._new_learner(tenant):
             twins = [each.twin if each and each.tenant == tenant else None for each in held]
             own.policy.num_blocks = own.blocks
             own.policy.request(scope, keys, twins, passed)
-        elif own.requests % _REQUESTS_TO_LEARN == 0 and not isinstance(self._common, LRU):
-            self._consider_learning(tenant, own)
 
     def use(self, chain: Sequence[TwinnedBlock], parent: TwinnedBlock | None) -> None:
         for tenant, group in groupby(chain, attrgetter("tenant")):
@@ -167,19 +161,29 @@ class ByTenant(Policy[Any]):
         if not self._own[tenant].blocks and tenant not in self._learners:
             del self._own[tenant]
 
-    def _consider_learning(self, tenant: bytes, own: _Own) -> None:
-        quota = self._quota_of(tenant)
-        if quota >= self._capacity or own.size < _FILL_TO_LEARN * quota:
-            return
-        if len(self._learners) >= MAX_LEARNERS:
-            smallest = min(self._learners, key=lambda each: self._learners[each].size)
-            # By a margin, or tenants of about one size would take turns and learn nothing.
-            if own.size <= 2 * self._learners[smallest].size:
-                return
-            _change_policy(self._learners.pop(smallest), LRU())
-            self._forget_if_empty(smallest)
-        self._learners[tenant] = own
+    def _new_learner(self, tenant: bytes) -> _Own | None:
+        """From its first request if it can be, since a policy learns much from the early ones."""
+        if isinstance(self._common, LRU) or self._quota_of(tenant) >= self._capacity:
+            return None
+        if len(self._learners) >= MAX_LEARNERS and not self._displace_learner(tenant):
+            return None
+        own = self._learners[tenant] = self._own.setdefault(tenant, _Own(LRU()))
         _change_policy(own, self._make_policy())
+        return own
+
+    def _displace_learner(self, contender: bytes) -> bool:
+        if not (own := self._own.get(contender)):
+            return False
+        own.requests += 1
+        if own.requests % _REQUESTS_TO_CONTEND:
+            return False
+        smallest = min(self._learners, key=lambda each: self._learners[each].size)
+        # By a margin, or tenants of about one size would take turns and learn nothing.
+        if own.size <= 2 * self._learners[smallest].size:
+            return False
+        _change_policy(self._learners.pop(smallest), LRU())
+        self._forget_if_empty(smallest)
+        return True
 
 
 def _change_policy(own: _Own, policy: Policy[Twin]) -> None:
