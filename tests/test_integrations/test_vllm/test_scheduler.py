@@ -118,9 +118,10 @@ def test_hints_become_leases_in_queue_order_within_the_budget(
     engine.scheduler.reset_prefix_cache()
     service.admin.clear(None, ["host"])
     requests = [engine.add(prompt(65, number)) for number in range(6)]
-    wait_until(lambda: service.status()["prefetches"]["wasted"] == 4)
-    host = service.status()["host"]
-    assert (host["blocks"], host["pinned_bytes"]) == (24, 8 * BLOCK_BYTES)
+    # The four hints expire, which does not count as waste. The two leases stay.
+    settled = {"blocks": 24, "pinned_bytes": 8 * BLOCK_BYTES}
+    wait_until(lambda: settled.items() <= service.status()["host"].items())
+    assert service.status()["prefetches"]["wasted"] == 0
     finished = []
     while engine.scheduler.has_requests():
         engine.step()

@@ -165,7 +165,7 @@ def test_a_paused_engine_on_two_machines_answers_their_services(
     loop.call(loop.pause_scheduler, "keep", False)
     assert not service.admin.erase("a")["unreached"]
     wait_until(lambda: hashed_blocks(engine) == 4)
-    loop.call(loop.resume_scheduler)
+    loop.call(engine.scheduler.set_pause_state, type(engine.scheduler.pause_state).UNPAUSED)
     assert [ask("a"), ask("b")] == [0, 64]
     cleared = [node.admin.clear(None, ALL_TIERS) for node in nodes]
     assert (cleared[0]["device_blocks"], cleared[0]["unreached"]) == (8, [])

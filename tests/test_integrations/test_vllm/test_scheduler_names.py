@@ -185,9 +185,9 @@ def test_a_name_is_refused_with_its_cause(patient, service, open_store):
     patient(service, name="fresh")
     train(patient(service, name="fixed", fixed_weights=True), 0)
     open_store(service, name="store")
-    for name, cause in {"fresh": "no reset", "fixed": "fixed_weights", "store": "no sched"}.items():
+    for name, cause in {"fresh": "no reset", "fixed": "fixed_weights", "store": "no vLLM"}.items():
         done = service.cli("weights", "new", "--engine", name)
-        assert (done.returncode, cause in done.stderr) == (1, True)
+        assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
     with pytest.raises(ConfigError, match="leave fixed_weights out"):
         patient(service, fixed_weights=True, training_run="ppo")
 
