@@ -5,7 +5,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
-.PHONY: test-sglang bench-sglang bench-agents bench-disk bench-quantized-vllm
+.PHONY: bench-quotas test-sglang bench-sglang bench-agents bench-disk bench-quantized-vllm
 
 demo: .venv/ready
 	@$(BIN)/kvstore demo $(ARGS)
@@ -15,11 +15,11 @@ test: lint redis
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-vllm: redis
-	scripts/vllm-python 0.33.0 -m pytest tests/test_integrations/test_vllm $(ARGS)
-	scripts/vllm-python 0.35.0 -m pytest tests/test_integrations/test_vllm/test_scheduler*.py
+	scripts/vllm-python 0.33.0 -m pytest -n 2 --dist loadgroup tests/test_integrations/test_vllm $(ARGS)
+	scripts/vllm-python 0.35.0 -m pytest -n 2 tests/test_integrations/test_vllm/test_scheduler*.py
 
 test-sglang: redis
-	scripts/sglang-python -m pytest tests/test_integrations/test_sglang $(ARGS)
+	scripts/sglang-python -m pytest -n 2 tests/test_integrations/test_sglang $(ARGS)
 
 test-deploy: .venv/ready
 	@for tool in helm kube-apiserver etcd prometheus docker-compose valkey-server; do \
@@ -64,6 +64,9 @@ bench-fleets: .venv/ready redis
 
 bench-policy: .venv/ready
 	PYTHONPATH=tests $(BIN)/python benchmarks/policy.py $(ARGS)
+
+bench-quotas: .venv/ready
+	PYTHONPATH=tests $(BIN)/python benchmarks/quotas.py $(ARGS)
 
 bench-quantized: .venv/ready redis
 	$(BIN)/python benchmarks/quantized.py $(ARGS)

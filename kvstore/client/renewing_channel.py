@@ -59,7 +59,9 @@ class _Renewing:
     def current(self, bind: Bind, timeout: float) -> Any:
         """The method on the newest channel, which then stays open for `timeout` at least."""
         with self._lock:
-            if not self._closed and (credentials := self._files.load_if_renewed()):
+            if self._closed:  # grpcio crashes if a method is bound on a closed channel.
+                raise ValueError("the client is closed")
+            if credentials := self._files.load_if_renewed():
                 self._generations.append(_Generation(self._connect(credentials)))
             *older, newest = self._generations
             now = time.monotonic()

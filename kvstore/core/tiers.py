@@ -148,11 +148,16 @@ class Board(Protocol):
     Calls raise UnavailableError, or AccessError if trying again will not help.
     """
 
-    async def versions(self, names: Sequence[str]) -> list[str]:
-        """Each changes whenever its set does. That of a set which is missing is empty."""
+    async def poll(self, names: Sequence[str], other: str, field: str) -> tuple[list[str], bool]:
+        """Which of these sets have `changes`, and whether the `other` has a record of that name."""
 
-    async def read(self, name: str) -> tuple[str, dict[str, Any]]:
-        """A set's version and its records."""
+    async def changes(self, name: str) -> tuple[dict[str, Any], list[str]]:
+        """The records that are new or changed since the last call, and the names of those gone."""
+
+    def expect(self, name: str, field: str) -> None:
+        """Have `changes` tell of this record next, whether it is there or gone."""
+
+    async def read(self, name: str) -> dict[str, Any]: ...
 
     async def post(self, name: str, records: Mapping[str, Any]) -> None:
         """Add or replace these records. None removes one."""
@@ -162,6 +167,9 @@ class SharedTier(LowerTier, Protocol):
     """A lower tier that other nodes use too."""
 
     board: Board
+
+    async def check_rights_to_erase(self) -> None:
+        """Raises AccessError if this node could not finish an erasure."""
 
     async def census(self) -> tuple[dict[str, dict[str, float]], bool]:
         """NamespaceStatus's `remote_` fields but the bytes, by id, and whether from a sample."""

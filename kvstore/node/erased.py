@@ -3,10 +3,10 @@
 import itertools
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from kvstore.core.tenants import NO_TENANT, UNKNOWN_TENANT, Ruling
+from kvstore.node.records import ErasureRecord, Removed
 
 # A process that has not run for this long may have missed an erasure.
 _STALL_SECONDS = 3.0
@@ -14,16 +14,13 @@ _STALL_SECONDS = 3.0
 
 @dataclass(eq=False)
 class Erasure:
-    id: str
-    # What the fleet's record has besides the id. `done` means that Redis has been swept.
-    record: dict[str, Any]
+    record: ErasureRecord
     # In `Erased.moment`: when we heard of it, and when it last changed.
     began: int = 0
     changed: int = 0
     # Whether this node's host memory and disk are rid of the tenant.
     is_applied: bool = False
-    # What it took on this node, as ErasedOnNode's fields and `unreached`.
-    report: dict[str, Any] = field(default_factory=dict)
+    report: Removed | None = None
 
 
 async def _always() -> bool:
@@ -48,7 +45,7 @@ class Erased:
         erasure.changed = self.moment = next(self._moments)
         erasure.began = erasure.began or self.moment
         self.erasures[tenant] = erasure
-        if erasure.is_applied and erasure.record.get("done"):
+        if erasure.is_applied and erasure.record.done:
             self.unfinished.discard(tenant)
         else:
             self.unfinished.add(tenant)

@@ -86,6 +86,8 @@ class Fetch:
         A `streaming` holder releases blocks as it goes.
         """
         fetcher, self._streaming = self._fetcher, streaming
+        if self.span.tenant in fetcher.erased.erasures:
+            self._drop_blocks_without_tenant()
         self._open_chains(len(self.span) if self._grows and self._is_enabled else 0)
         is_private = any(namespace.private for namespace in self.reaches)
         if not self._is_enabled:
@@ -153,6 +155,14 @@ class Fetch:
     @property
     def _is_enabled(self) -> bool:
         return self._fetcher.enabled and not self._fetcher.erased.is_blocked(self.span.tenant)
+
+    def _drop_blocks_without_tenant(self) -> None:
+        """They are from before blocks had tenants, and a hint with bare keys brought them up."""
+        host = self._fetcher.host
+        for namespace in self.reaches:
+            for block in filter(None, map(host.table(namespace).blocks.get, self.span.keys)):
+                if not block.tenant:
+                    host.index.remove(block)
 
     def _keys_from(self, *tiers: str) -> int:
         hit, most = self.num_blocks, 0

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import logging
 import time
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +18,10 @@ from kvstore.node import pins
 from kvstore.node.engines import Target
 from kvstore.node.holds import PinTerms
 from kvstore.node.node import Node
+from kvstore.node.records import PINS, PinRecord, read_records
 
 log = logging.getLogger(__name__)
 
-PINS = "pins"
 _MAX_PINS = 1024
 _FETCH_SECONDS = 60.0
 # A pin that lacks blocks is fetched again after the first, which doubles up to the second.
@@ -30,7 +31,6 @@ _RENEW_SECONDS = 30.0
 
 @dataclass(eq=False)
 class _FleetPin:
-    record: dict[str, Any]
     target: Target
     span: Span
     terms: PinTerms
@@ -58,16 +58,18 @@ class FleetPins:
             raise LimitError(f"the fleet has {_MAX_PINS} pins already: unpin some")
 
     async def add(self, name: str, target: Target, span: Span, terms: PinTerms, held: int) -> None:
-        record = {
-            "label": terms.label,
-            "until": terms.until,
-            "namespaces": [dict(each.fields) for each in target.namespaces],
-            "keys": base64.b64encode(b"".join(span.keys)).decode(),
-            "key_bytes": len(span.keys[0]),
-            "tenant": tenant_name(span.tenant),
-            "held": held,
-        }
-        await self._board.post(PINS, {name: record})
+        record = PinRecord(
+            label=terms.label,
+            until=terms.until,
+            namespaces=[dict(each.fields) for each in target.namespaces],
+            keys=base64.b64encode(b"".join(span.keys)).decode(),
+            key_bytes=len(span.keys[0]),
+            tenant=tenant_name(span.tenant),
+            held=held,
+        )
+        await self._board.post(PINS, {name: record.model_dump()})
+        # So that we see it go, should another node remove it before we have read it.
+        self._board.expect(PINS, name)
         self._enter(name, record)
 
     async def remove(self, *names: str) -> None:
@@ -81,29 +83,29 @@ class FleetPins:
             *(x for x, pin in self._pins.items() if is_among(pin.span.tenant, [tenant]))
         )
 
-    def follow(self, records: dict[str, Any]) -> None:
-        for name in self._pins.keys() - records.keys():
-            self._drop(name)
-        for name, record in records.items():
-            if name not in self._pins or self._pins[name].record != record:
-                try:
-                    self._enter(name, record)
-                except (ValueError, TypeError, KeyError, AttributeError) as error:
-                    log.warning("the fleet's pin %r is damaged, and is ignored: %r", name, error)
+    def follow(self, changed: Mapping[str, Any], removed: Collection[str]) -> None:
+        for name in removed:
+            if name in self._pins:
+                self._drop(name)
+        for name, record in read_records(PinRecord, changed).items():
+            try:
+                self._enter(name, record)
+            except ValueError as error:
+                log.warning("the fleet's pin %r is damaged, and is ignored: %r", name, error)
 
     def tend(self) -> None:
         if self._pins and (not self._tending or self._tending.done()):
             self._tending = self._node.tasks.start(self._tend())
 
-    def _enter(self, name: str, record: dict[str, Any]) -> None:
-        joined, size = base64.b64decode(record["keys"]), record["key_bytes"]
+    def _enter(self, name: str, record: PinRecord) -> None:
+        joined, size = base64.b64decode(record.keys), record.key_bytes
         keys = [joined[at : at + size] for at in range(0, len(joined), size)]
-        target = Target(list(map(Namespace, record["namespaces"])), [])
-        span = Span(keys, None, parse_tenant(record["tenant"]))
-        if not target.namespaces or pins.pin_id(target, span) != name:
+        target = Target(list(map(Namespace, record.namespaces)), [])
+        span = Span(keys, None, parse_tenant(record.tenant))
+        if pins.pin_id(target, span) != name:
             raise ValueError("its id is not that of its blocks")
-        terms = PinTerms(float(record["until"]), str(record["label"]), len(keys), fleet=True)
-        self._pins[name] = _FleetPin(record, target, span, terms, int(record["held"]))
+        terms = PinTerms(record.until, record.label, len(keys), fleet=True)
+        self._pins[name] = _FleetPin(target, span, terms, record.held)
         self._node.holds.fleet_pins[name] = terms
 
     def _drop(self, name: str) -> None:

@@ -53,7 +53,9 @@ class Forgetting:
                 told = self._told.setdefault(owner, _Told())
                 if told.asked == erased.moment:
                     continue
-                new = {x.id: t for t, x in erased.erasures.items() if x.began > told.answered}
+                new = {
+                    x.record.id: t for t, x in erased.erasures.items() if x.began > told.answered
+                }
                 told.asked = erased.moment
                 if not new:
                     told.answered = told.asked

@@ -83,6 +83,17 @@ class Holds:
             self.hints.drop(name, wasted=True)
         return name is not None
 
+    def yield_oldest_hint_of(self, tenant: bytes) -> bool:
+        name = next(
+            (
+                x
+                for x, chains in self._hinted.items()
+                if chains[0][:1] and chains[0][0].tenant == tenant
+            ),
+            None,
+        )
+        return bool(name and self.hints.drop(name, wasted=True))
+
     def drop_pin(self, name: str) -> bool:
         if pin := self.pins.pop(name, None):
             pin.expiry.cancel()

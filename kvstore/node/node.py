@@ -85,6 +85,7 @@ class Node:
         self._pauses: list[Callable[[Namespace], bool]] = []
         self.host.on_release = prefetcher.wake
         self.host.yield_pins = self.holds.yield_oldest_hint
+        self.host.yield_pins_of = self.holds.yield_oldest_hint_of
         self.host.count_yielding_pins = self.holds.count_hint_pins
 
     @property

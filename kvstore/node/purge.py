@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Mapping
 
 from kvstore.core.errors import UnavailableError
 from kvstore.core.results import Reason
-from kvstore.core.tenants import is_among
+from kvstore.core.tenants import UNKNOWN_TENANT, is_among
 from kvstore.node.erased import Erasure
 from kvstore.node.forgetting import Answers, gather_answers
 from kvstore.node.node import Node
+from kvstore.node.records import Removed
 
 log = logging.getLogger(__name__)
 
@@ -35,27 +37,27 @@ def purge(node: Node, erasures: Mapping[bytes, Erasure]) -> "asyncio.Task[None]"
     for tenant in erasures:
         node.stats.savings.by_tenant.pop(tenant, None)
     answers = node.forgetting.tell_of_erasures()
-    return node.tasks.start(_report(node, erasures, len(blocks), answers))
+    in_host = Counter(block.tenant for block in blocks)
+    return node.tasks.start(_report(node, erasures, in_host, answers))
 
 
 async def _report(
-    node: Node, erasures: Mapping[bytes, Erasure], host_blocks: int, answers: Answers
+    node: Node, erasures: Mapping[bytes, Erasure], in_host: Counter[bytes], answers: Answers
 ) -> None:
-    below = node.tasks.start(_purge_below(node, erasures, host_blocks))
+    below = node.tasks.start(_purge_below(node, erasures, in_host.total()))
     waits = gather_answers(answers, _REPORT_SECONDS), asyncio.wait([below], timeout=_REPORT_SECONDS)
     (device_blocks, refusals), _ = await asyncio.gather(*waits)
     unreached = [f"engine {name!r} {refusal}" for name, refusal in refusals.items()]
     late = 0, "its disk, or its last writes, need more time. It goes on"
     disk_blocks, problem = below.result() if below.done() else late
-    for erasure in erasures.values():
-        erasure.report = {
-            "device_blocks": device_blocks,
-            "host_blocks": host_blocks,
-            "disk_blocks": disk_blocks,
-            "unreached": unreached + [problem] * bool(problem),
-            # Then no write of the tenant's can reach Redis any more.
-            "is_quiet": below.done() or not host_blocks,
-        }
+    unreached += [problem] if problem else []
+    nothing = Removed(unreached=tuple(unreached), is_quiet=below.done() or not in_host)
+    # Erasures that come together share one pass, and the first reports what has no other owner.
+    shared = {"device_blocks": device_blocks, "disk_blocks": disk_blocks}
+    in_host[next(iter(erasures))] += in_host.pop(UNKNOWN_TENANT, 0)
+    for tenant, erasure in erasures.items():
+        counts, shared = shared | {"host_blocks": in_host[tenant]}, {}
+        erasure.report = nothing.model_copy(update=counts) if any(counts.values()) else nothing
 
 
 async def _purge_below(

@@ -2,81 +2,81 @@
 
 import asyncio
 import time
-from typing import Any
+from collections.abc import Collection
 
 from kvstore.core.tiers import Board
 from kvstore.node.node import Node
+from kvstore.node.records import NODES, NodeRecord, Removed, read_records
 
-NODES = "nodes"
 # A node that has been silent for this long is taken to be gone. If it returns, it catches up.
 _GONE_SECONDS, _GONE_WITH_DISK_SECONDS = 3600.0, 86400.0
 _RENEW_SECONDS = 30.0
-_REPORTS_KEPT = 32
-_POLL_SECONDS = 0.1
+# After a refusal, as from a Redis that is full.
+_RETRY_SECONDS = 5.0
+_POLL_SECONDS = 0.25
+# Longer than a leader waits for it.
+_REPORT_SECONDS = 15.0
 
 
 class Roster:
-    """Entries are by boot id, since several services may have one host's name."""
-
     def __init__(self, board: Board, node: Node) -> None:
-        self._board, self._boot_id = board, node.boot_id
-        # What stays the same through a restart.
-        self.place = " ".join([node.name, *node.config.listen[:1]])
-        self._entry = {"name": node.name, "place": self.place, "has_disk": bool(node.lower.disk)}
-        # Our reports on the latest erasures, by their ids.
-        self._reports: dict[str, Any] = {}
-        self._signed_at: float | None = None
+        self._board, self.boot_id = board, node.boot_id
+        place, has_disk = " ".join([node.name, *node.config.listen[:1]]), bool(node.lower.disk)
+        self.own = NodeRecord(name=node.name, place=place, has_disk=has_disk, seen=0)
         self.is_member = False
+        self._due_at = 0.0
 
     @property
     def is_due(self) -> bool:
-        return self._signed_at is None or time.monotonic() - self._signed_at > _RENEW_SECONDS
+        return time.monotonic() >= self._due_at
 
-    def add_report(self, erasure_id: str, report: Any) -> None:
-        self._reports[erasure_id], self._signed_at = report, None
-        for old in list(self._reports)[:-_REPORTS_KEPT]:
-            del self._reports[old]
+    def note_change(self) -> None:
+        self._due_at = 0.0
+
+    def add_report(self, erasure_id: str, report: Removed) -> None:
+        if erasure_id not in self.own.reports:
+            self.own.reports[erasure_id] = report
+            asyncio.get_running_loop().call_later(_REPORT_SECONDS, self.own.reports.pop, erasure_id)
+            self.note_change()
 
     async def sign(self) -> None:
-        reports = dict(self._reports)
-        entry = self._entry | {"seen": time.time(), "reports": reports}
-        await self._board.post(NODES, {self._boot_id: entry})
-        self._signed_at = time.monotonic() if reports == self._reports else None
+        self.own.seen, began = time.time(), time.monotonic()
+        self._due_at = began + _RETRY_SECONDS
+        await self._board.post(NODES, {self.boot_id: self.own.model_dump()})
         self.is_member = True
+        if self._due_at:  # Otherwise there has been a change meanwhile.
+            self._due_at = began + _RENEW_SECONDS
 
     async def remove_earlier_runs(self) -> None:
-        """Should two live nodes have one name and address, the other soon signs again."""
-        entries = (await self._board.read(NODES))[1]
-        ours = [x for x, entry in entries.items() if entry.get("place") == self.place]
-        if earlier := [boot_id for boot_id in ours if boot_id != self._boot_id]:
+        """Should two live nodes have one name and address, the other signs again."""
+        others = await self._read_others()
+        if earlier := [x for x, other in others.items() if other.place == self.own.place]:
             await self._board.post(NODES, dict.fromkeys(earlier))
 
     async def leave(self) -> None:
         if self.is_member:
-            await self._board.post(NODES, {self._boot_id: None})
+            await self._board.post(NODES, {self.boot_id: None})
 
-    async def wait_for_reports(self, erasure_id: str, seconds: float) -> dict[str, Any]:
-        """Each other node's entry, with `report` set if it has made one in time."""
-        deadline = time.monotonic() + seconds
+    async def wait_for_reports(
+        self, erasure_ids: Collection[str], at_least: float, at_most: float
+    ) -> dict[str, NodeRecord]:
+        """The other nodes, once all have reported or the time is up."""
+        deadline = time.monotonic() + at_most
+        await asyncio.sleep(at_least)
         while True:
-            entries = (await self._board.read(NODES))[1]
-            gone = [name for name, entry in entries.items() if _is_gone(entry)]
-            if gone:
+            others = await self._read_others()
+            if gone := [boot_id for boot_id, other in others.items() if _is_gone(other)]:
                 await self._board.post(NODES, dict.fromkeys(gone))
-            others = {
-                name: entry | {"report": dict(entry.get("reports", {})).get(erasure_id)}
-                for name, entry in entries.items()
-                if name not in (self._boot_id, *gone)
-            }
-            if all(each["report"] for each in others.values()) or time.monotonic() > deadline:
+                continue
+            awaited = (x for x in others.values() if x.follows and not x.report_on(erasure_ids))
+            if not any(awaited) or time.monotonic() > deadline:
                 return others
             await asyncio.sleep(_POLL_SECONDS)
 
+    async def _read_others(self) -> dict[str, NodeRecord]:
+        records = read_records(NodeRecord, await self._board.read(NODES))
+        return {boot_id: each for boot_id, each in records.items() if boot_id != self.boot_id}
 
-def _is_gone(entry: dict[str, Any]) -> bool:
-    return silent_for(entry) > (_GONE_WITH_DISK_SECONDS if entry.get("has_disk") else _GONE_SECONDS)
 
-
-def silent_for(entry: dict[str, Any]) -> float:
-    seen = entry.get("seen")
-    return max(time.time() - (seen if isinstance(seen, int | float) else 0), 0)
+def _is_gone(node: NodeRecord) -> bool:
+    return time.time() - node.seen > (_GONE_WITH_DISK_SECONDS if node.has_disk else _GONE_SECONDS)

@@ -49,6 +49,7 @@ class BlockRoutes:
                 f"this namespace's blocks have {size} bytes, not {request.block_bytes}"
             )
         writes: list[Receipt] = []
+        began = self._node.erased.moment
         # Gathered outside the arena, so that a slow sender holds none of it.
         data = bytearray()
         async with aclosing(_gathered(context, request)) as pieces:
@@ -58,7 +59,9 @@ class BlockRoutes:
                     raise ValueError(f"the data is more than the prompt's {len(span)} blocks")
                 while len(data) >= size:
                     whole = span.cut(received, received + min(len(data) // size, MAX_KEYS))
-                    stored = 0 if dropped else await self._store(namespace, whole, data, writes)
+                    stored = (
+                        0 if dropped else await self._store(namespace, whole, data, writes, began)
+                    )
                     dropped += 0 if stored else len(whole)
                     received += stored or len(whole)
                     del data[: (stored or len(whole)) * size]
@@ -133,11 +136,14 @@ class BlockRoutes:
         return target.namespaces[0], span
 
     async def _store(
-        self, namespace: Namespace, span: Span, data: bytearray, writes: list[Receipt]
+        self, namespace: Namespace, span: Span, data: bytearray, writes: list[Receipt], began: int
     ) -> int:
         """Store one batch from the start of `data`, and return how many blocks that was."""
         reservation = await self._node.reserve(namespace, span)
         if reservation is None:
+            return 0
+        if self._node.erased.is_void(span.tenant, began):
+            reservation.abort()
             return 0
         size = namespace.block_bytes
         with memoryview(data) as source:

@@ -95,7 +95,7 @@ async def _serve(
         routes = CacheRoutes(node, hints, engine_sockets[0].getsockname())
         add_service(server, _CACHE, routes, access, Right.HINT)
         add_service(server, _BLOCKS, BlockRoutes(node), access, Right.DATA)
-        fleet = Fleet(node, node.lower.remote.board) if node.lower.remote else None
+        fleet = Fleet(node, node.lower.remote) if node.lower.remote else None
         add_service(server, _ADMIN, AdminRoutes(node, fleet), access, Right.ADMIN)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -147,7 +147,7 @@ def _bind(
     server: grpc.aio.Server, addresses: list[Address], config: CacheConfig, stack: AsyncExitStack
 ) -> tuple[list[str], list[socket.socket], list[sockets.SocketFiles]]:
     """The addresses as bound, the engines' listening sockets, and the Unix sockets' files."""
-    credentials = server_credentials(config)
+    server_credentials(config)  # Bad files are named before any address is taken.
     bound, engine_sockets, files = [], [], []
     for address in addresses:
         if address.path:
@@ -161,6 +161,7 @@ def _bind(
                 stack.callback(files[-1].remove)
             bound.append(str(address))
             continue
+        credentials = server_credentials(config)  # gRPC takes each such object only once.
         try:
             _try_port(address)
             port = (

@@ -189,8 +189,8 @@ class SessionProtocol(asyncio.Protocol):
         self._session.attach(_identity(attach))
         self._answers_questions = attach.answers_questions
         self.takes_orders, self._counts_device = attach.has_device_pool, attach.counts_device
+        self._node.forgetting.tell_of_erasures()  # First, or they would void its first requests.
         self.send_settings(self._node.mode, request_id)
-        self._node.forgetting.tell_of_erasures()
 
     def _on_find(self, request_id: int, find: pb.Find) -> None:
         def reply(hits: Hits) -> None:
@@ -304,6 +304,8 @@ class SessionProtocol(asyncio.Protocol):
         self._session.report(beat.gauges, beat.counts, adapters)
         by_tenant = [(stated_tenant(x.tenant, False), x.by_source) for x in beat.prompt_tokens]
         self._node.stats.savings.add(by_tenant, beat.saved_seconds)
+        if self._node.erased.moment:  # This engine may have been too far behind to be asked.
+            self._node.forgetting.tell_of_erasures()
         self.send_settings(self._node.mode, request_id)
 
     def _namespaces(self, shards: Iterable[pb.Shard]) -> list[Namespace]:

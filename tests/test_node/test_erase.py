@@ -3,9 +3,12 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 import kvstore
+from kvstore.client import calls
+from kvstore.v1 import blocks_pb2, blocks_pb2_grpc
 from support.servers import wait_until
 
 FIELDS = {"model": "m", "block_size": "1", "block_bytes": "4096", "hash_algo": "sha256_cbor"}
@@ -154,7 +157,6 @@ def test_blocks_from_before_tenants_are_never_served_to_an_erased_salt(node, red
     service = node("only")
     keys = list(map(bytes, kvstore.block_keys(TOKENS, 1, salt="old")))
     put(service, None, tokens=None, keys=keys)  # As the first release stored them.
-    service.admin.clear(None, ["host"])
     assert service.admin.erase(salt="old")["remote_values"] == 0
     assert fetch(service, "old") == 0
     assert values(redis) == 0
@@ -196,7 +198,7 @@ def test_a_user_who_may_not_read_hashes_still_stores_salted_blocks(redis, node):
     put(service, "s")
     assert values(redis) == 8
     assert "follows no erasures" in service.log
-    assert "refuses our hashes" in service.admin.erase(salt="s")["unreached"][0]
+    assert "Redis refuses a command" in service.admin.erase(salt="s")["unreached"][0]
 
 
 @pytest.mark.parametrize("whose", [{"tenant_id": "none"}, {"tenant_id": "my secret"}])
@@ -204,3 +206,74 @@ def test_what_is_no_tenant_is_refused_without_being_repeated(whose, service):
     with pytest.raises(ValueError, match="tenant") as refusal:
         service.admin.erase(**whose)
     assert "my secret" not in str(refusal.value)
+
+
+def test_a_node_signs_the_roster_again_when_redis_has_lost_it(node, redis):
+    holder, leader = node("holder"), node("leader")
+    put(holder, "gone")
+    redis.client.flushall()
+    report = leader.admin.erase(salt="gone")
+    assert {each["node"]: each["host_blocks"] for each in report["nodes"]}["holder"] == 8
+
+
+def test_a_redis_that_goes_back_to_a_snapshot_is_swept_again(node, redis):
+    service = node("only")
+    put(service, "gone"), put(service, "stays")
+    redis.client.save()
+    service.admin.erase(salt="gone")
+    redis.kill()
+    redis.start()
+    wait_until(lambda: redis.client.hlen("kvstore:v1:{fleet}:erasures") == 2)
+    assert values(redis) == 8
+    assert fetch(service, "gone") == 0
+
+
+def test_a_node_with_the_first_releases_rights_is_reported(node, redis):
+    rights = "+@all", "-hget", "-hgetall", "-getrange"
+    redis.client.execute_command("ACL", "SETUSER", "old", "on", ">x", "~*", *rights)
+    limited, leader = node("limited", url=redis.url.replace("//", "//old:x@")), node("leader")
+    put(limited, "gone")
+    assert "may not read the erasures" in leader.admin.erase(salt="gone")["unreached"][0]
+    assert "Redis refuses" in limited.admin.erase(salt="other")["unreached"][0]
+    assert not redis.client.hexists("kvstore:v1:{fleet}:erasures", kvstore.tenant_id("other"))
+    wait_until(lambda: not limited.status()["erasures"]["unfinished"])
+
+
+def test_a_put_that_began_before_an_erasure_stores_nothing_after_it(node):
+    service = node("only", url=None)
+
+    fields = FIELDS | {"block_bytes": str(1 << 20)}
+    chain = calls.block_fields([1, 2], namespace=fields, salt="gone")
+
+    def requests():
+        yield blocks_pb2.PutRequest(**chain, data=bytes(1 << 20))
+        wait_until(lambda: use(service, "gone"))
+        service.admin.erase(salt="gone")
+        yield blocks_pb2.PutRequest(data=bytes(1 << 20))
+
+    with grpc.insecure_channel(service.address) as channel:
+        blocks_pb2_grpc.BlockServiceStub(channel).Put(requests(), timeout=30)
+    assert not use(service, "gone")
+
+
+def test_many_erasures_from_two_leaders_at_once_all_end_with_clean_reports(node, redis):
+    nodes = node("one"), node("two")
+    salts = [f"tenant {number}" for number in range(40)]
+    for service in nodes:
+        put(service, salts[0]), put(service, service.address)
+    with ThreadPoolExecutor(2 * len(salts)) as pool:
+        erasing = [pool.submit(each.admin.erase, salt=salt) for salt in salts for each in nodes]
+    assert [problem for each in erasing for problem in each.result()["unreached"]] == []
+    assert values(redis) == 16
+    for service in nodes:
+        wait_until(lambda service=service: not service.status()["erasures"]["unfinished"])
+
+
+def test_damaged_records_are_ignored(node, redis):
+    damaged = {"0" * 16: '{"id": "x", "missed": null}', "1" * 16: "[" * 100_000, "none": "{}"}
+    redis.client.hset("kvstore:v1:{fleet}:erasures", mapping=damaged | {"version": "1"})
+    redis.client.hset("kvstore:v1:{fleet}:nodes", "x", '{"reports": null}')
+    service = node("only")
+    put(service, "gone")
+    report = service.admin.erase(salt="gone")
+    assert (report["remote_values"], report["unreached"]) == (8, [])

@@ -86,7 +86,9 @@ def test_a_node_can_be_dialled_by_address_and_checked_by_name(start_service, scr
     authority, pem = trustme.CA(), scratch / "server"
     authority.cert_pem.write_to_path(ca := scratch / "ca")
     authority.issue_cert("kvstore.test").private_key_and_cert_chain_pem.write_to_path(pem)
-    service = start_service(also=["127.0.0.1:0"], tls_cert_file=pem, tls_key_file=pem)
+    service = start_service(
+        also=["127.0.0.1:0", "127.0.0.2:0"], tls_cert_file=pem, tls_key_file=pem
+    )
     for name, status in (("kvstore.test", 0), ("other.test", 1)):
         done = run_cli("status", "--service", service.tcp, "--ca-file", ca, "--server-name", name)
         assert done.returncode == status, done.stderr

@@ -147,7 +147,7 @@ class Prefetcher:
         self._pump_is_due = False
         waiting_for_room = []
         # Looking for room can be slow, so a size that has found none is not tried again.
-        no_room_for: set[int] = set()
+        no_room_for: set[tuple[int, bytes]] = set()
         while len(self._batches) < self._lower.width and (chain := self._queue.pop()):
             cursor = chain.cursor
             reads, shortfall = self._plan(chain, no_room_for)
@@ -194,7 +194,9 @@ class Prefetcher:
         if self._is_open(batch, read):
             del self._reads[batch.namespace.id, read.key]
 
-    def _plan(self, chain: Chain, no_room_for: set[int]) -> tuple[list[_Read], Reason | None]:
+    def _plan(
+        self, chain: Chain, no_room_for: set[tuple[int, bytes]]
+    ) -> tuple[list[_Read], Reason | None]:
         """Move the cursor on by one batch, sharing the reads that others have begun."""
         namespace, held = chain.namespace, self._host.table(chain.namespace).blocks
         # Batches shrink towards the end, since nothing overlaps the last one's copy to the device.
@@ -202,7 +204,9 @@ class Prefetcher:
         size = min(max(left // 3, BATCH_BYTES // 8), BATCH_BYTES)
         most = min(max(size // namespace.block_bytes, 1), BATCH_BLOCKS)
         reads: list[_Read] = []
-        may_fit = namespace.slot_bytes not in no_room_for
+        # A quota may leave no room for one tenant alone.
+        kind = namespace.slot_bytes, chain.span.tenant
+        may_fit = kind not in no_room_for
         while chain.cursor < chain.limit and len(reads) < most:
             position, key = chain.cursor, chain.span.keys[chain.cursor]
             if block := held.get(key):
@@ -221,7 +225,7 @@ class Prefetcher:
                 self._reads[namespace.id, key] = read
                 reads.append(read)
             else:
-                no_room_for.add(namespace.slot_bytes)
+                no_room_for.add(kind)
                 pins_will_go = any(other.released < other.cursor for other in self._streaming)
                 if pins_will_go or self._room_is_coming():
                     break

@@ -10,7 +10,7 @@ from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.unified_cache_linker import UnifiedCacheLinker
-from sglang.srt.runtime_context import get_disagg, get_parallel
+from sglang.srt.runtime_context import get_parallel
 
 from kvstore.config.connector import ConnectorSettings
 from kvstore.core.keys import Span
@@ -53,9 +53,7 @@ class KVStoreLinker(UnifiedCacheLinker):
         pools = find_pools(params, hooks.cache)
         # By SGLang's name: the layer group's number, and the pool.
         self.pools = {pool.name: (number, pool) for number, pool in enumerate(pools)}
-        # A decoding server would not unlock such pages until its next offload.
-        prefills = get_disagg().disaggregation_mode != "decode"
-        self.publishes_inserted_kv = prefills and any(x.window or x.recurrent for x in pools)
+        self.publishes_inserted_kv = any(x.window or x.recurrent for x in pools)
         self._offloads: deque[Saves] = deque()
         self._last_offloaded: str | None = None
         numbering = Numbering(pools, hooks.runner.model_config.num_hidden_layers)

@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.memory_pool import (
 )
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel
 
 from kvstore.core.errors import ConfigError
 
@@ -75,9 +75,11 @@ def find_pools(params: Any, cache: Any) -> list[Pool]:
 def _refuse_flags(params: Any) -> None:
     parallel = get_parallel()
     drafts = params.mtp_draft_device_pools or params.sidecar_draft_device_pools or params.is_eagle
+    only_decodes = get_disagg().disaggregation_mode == "decode"
     causes = {
         "its draft model has a KV cache of its own (--speculative-algorithm)": drafts,
         "it has context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
+        "it only decodes, and so loads nothing (--disaggregation-mode)": only_decodes,
         "it is a diffusion model (--dllm-algorithm)": get_exec().dllm.dllm_algorithm,
         "its windows are replayed and not cached": params.decoder_swa_bounded_replay,
     }

@@ -71,8 +71,17 @@ class Fleet:
         oldest = min(self._running.copy().values(), default=time.monotonic())
         return time.monotonic() - oldest > self._stuck_after or self._tasks.crashed
 
-    async def all_servers(self) -> list[Server]:
+    async def discovered(self) -> None:
+        """Wait for the first attempt to find the servers."""
         await self._discovery_ran.wait()
+
+    async def layout(self) -> object:
+        """Which server has which keys, as of now. It is only for comparing."""
+        await asyncio.get_running_loop().run_in_executor(self._discoverer, self.topology.discover)
+        return self.topology.layout
+
+    async def all_servers(self) -> list[Server]:
+        await self.discovered()
         if self.topology.problem:
             raise self._no_server_error()
         return self.topology.servers

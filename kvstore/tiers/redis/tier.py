@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 KEYS_A_CALL = 4096
 _VALUES_VERIFIED_A_CALL = 32
+_MOST_SWEEPS = 3
 LEAST_IN_FLIGHT = 6 << 20
 BYTES_A_SECOND = 3e9
 # Redis may evict a namespace's description, so one that is in use is written again this often.
@@ -41,7 +42,9 @@ class RedisTier(Fleet):
     def __init__(self, config: CacheConfig, stats: Stats) -> None:
         super().__init__(config, stats)
         self.width = config.redis_connections
-        self.board: Board = RedisBoard(self)
+        board = RedisBoard(self)
+        self.board: Board = board
+        self.check_rights_to_erase = board.check_rights
         self._described: dict[Namespace, float] = {}
 
     async def count_leading(self, namespace: Namespace, keys: Sequence[bytes], place: Place) -> int:
@@ -138,13 +141,14 @@ class RedisTier(Fleet):
         return deleted
 
     async def erase_tenants(self, tenants: Collection[bytes]) -> int:
-        deleted = 0
-        async for server, keys in self._scan(None):
-            if keys:
-                deleted += await self.call(
-                    server, "admin", self.blocks.delete_of_tenants, keys, tenants
-                )
-        return deleted
+        deleted, before, delete = 0, await self.layout(), self.blocks.delete_of_tenants
+        for _ in range(_MOST_SWEEPS):
+            async for server, keys in self._scan(None):
+                deleted += await self.call(server, "admin", delete, keys, tenants) if keys else 0
+            # Keys may have moved behind us, to another shard or another primary.
+            if before == (before := await self.layout()):
+                return deleted
+        raise UnavailableError("Redis's keys keep moving between its servers")
 
     async def census(self) -> tuple[dict[str, dict[str, float]], bool]:
         totals: defaultdict[str, Tally] = defaultdict(Tally)

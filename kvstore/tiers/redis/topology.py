@@ -64,6 +64,10 @@ class Topology:
         return bool(self._owners)
 
     @property
+    def layout(self) -> object:
+        return [each and each.place for each in self._owners or self.servers]
+
+    @property
     def may_have_changed(self) -> bool:
         if self._stale or not (self.is_cluster or self._sentinel):
             return self._stale

@@ -9,6 +9,14 @@ from support.vllm_scheduler import Engine, make_config
 from support.vllm_server import transfer_config
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Real engines run one test at a time, and the scheduler's tests beside them."""
+    for item in items:
+        is_light = item.path.name.startswith("test_scheduler")
+        item.add_marker(pytest.mark.xdist_group("scheduler" if is_light else "engines"))
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tmp_path_factory.mktemp("model")
