@@ -7,6 +7,7 @@ KVSTORE_* variables, such as KVSTORE_SERVICE or KVSTORE_REDIS_URL.
 """
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,11 +34,15 @@ class Request:
     loading: kvstore.Loading | None = None
     saving: list[kvstore.Saving] = field(default_factory=list)
     finish_reason: str | None = None
+    may_save: bool = True
 
 
 class Engine:
     def __init__(self, model: Any, revision: str, num_blocks: int = 256) -> None:
         self.model, config = model, model.config
+        self.waiting: list[Request] = []
+        self.running: list[Request] = []
+        self.finished: list[Request] = []
         heads, head_dim = config.num_key_value_heads, config.head_dim
         shape = (2, num_blocks, BLOCK_SIZE, heads, head_dim)
         self.kv = [torch.zeros(shape, dtype=model.dtype) for _ in model.model.layers]
@@ -56,10 +61,13 @@ class Engine:
             layers=self.kv,
             layout="kv,token,head,dim",
             block_dim=1,
+            on_forget=self.forget,
         )
-        self.waiting: list[Request] = []
-        self.running: list[Request] = []
-        self.finished: list[Request] = []
+
+    def forget(self, is_erased: Callable[[str | None], bool]) -> None:
+        """For `kvstore clear`. Requests under way must not save what they have loaded again."""
+        for request in self.waiting + self.running:
+            request.may_save &= not is_erased(None)
 
     def add(self, prompt: list[int], new_tokens: int, stop_token: int | None = None) -> Request:
         """The fetch starts on arrival, and runs while the request waits its turn."""
@@ -108,7 +116,7 @@ class Engine:
         for request, token in zip(list(self.running), self.forward(), strict=True):
             request.computed = len(request.tokens)
             full = slice(request.saved_blocks, request.computed // BLOCK_SIZE)
-            if block_ids := request.block_ids[full]:
+            if request.may_save and (block_ids := request.block_ids[full]):
                 request.saving.append(self.store.save(request.hashes.keys[full], block_ids))
                 request.saved_blocks = full.stop
             request.tokens.append(token)

@@ -1,6 +1,7 @@
 """An engine that owns its tensors."""
 
 import dataclasses
+import gc
 import threading
 
 import pytest
@@ -147,6 +148,7 @@ def test_a_failed_copy_is_reported_and_leaves_nothing(register, service, monkeyp
 
 def test_a_promised_load_outlives_the_service_and_then_the_old_arena_goes(register, service):
     def arenas():
+        gc.collect()  # An earlier test's arena may be waiting for it.
         with open("/proc/self/maps") as maps:
             return sum("kvstore-arena" in line for line in maps)
 
