@@ -2,12 +2,25 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
 from kvstore.core.text import decode
 
-salt_file_option = click.option(
+
+def single_option(name: str, *names: str, **details: Any) -> Any:
+    """An option that may not repeat. click would keep the last, and so pass over a tenant."""
+
+    def only(_context: object, _option: object, values: tuple[str, ...]) -> str | None:
+        if len(values) > 1:
+            raise click.UsageError(f"{name} is given more than once: a command takes one tenant")
+        return values[0] if values else None
+
+    return click.option(name, *names, multiple=True, callback=only, **details)
+
+
+salt_file_option = single_option(
     "--salt-file",
     metavar="FILE",
     help="The salt from a file, or - for stdin. Other users can see a command line.",

@@ -8,7 +8,7 @@ from kvstore.cli.fleet import Fleet, Node, ask, predates_fleets
 from kvstore.cli.fleet_report import replies
 from kvstore.cli.options import with_fleet
 from kvstore.cli.output import complain, count_of, json_option, report, table
-from kvstore.cli.salts import read_salt, salt_file_option
+from kvstore.cli.salts import read_salt, salt_file_option, single_option
 from kvstore.client.admin_client import AdminClient, Reply
 from kvstore.core import tenants
 from kvstore.core.errors import ConflictError
@@ -18,7 +18,7 @@ _TOO_OLD = "its release cannot erase a tenant: upgrade it, or run `kvstore clear
 # click's own error would repeat a stray argument, which may be the salt or a part of it.
 _OWN_CHECK_OF_ARGUMENTS = {"allow_extra_args": True}
 
-_salt_option = click.option("--salt", help="The tenant's cache salt.")
+_salt_option = single_option("--salt", help="The tenant's cache salt.")
 
 
 @click.command(context_settings=_OWN_CHECK_OF_ARGUMENTS)
@@ -35,7 +35,7 @@ def tenant(salt: str | None, salt_file: str | None, as_json: bool) -> None:
 @click.command(context_settings=_OWN_CHECK_OF_ARGUMENTS)
 @_salt_option
 @salt_file_option
-@click.option("--tenant", "name", metavar="ID", help="The tenant's id, as `status` shows it.")
+@single_option("--tenant", "name", metavar="ID", help="The tenant's id, as `status` shows it.")
 @with_fleet
 def erase(
     fleet: Fleet, as_json: bool, salt: str | None, salt_file: str | None, name: str | None

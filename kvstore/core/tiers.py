@@ -142,6 +142,15 @@ class LocalTier(LowerTier, Protocol):
     def blocks_by_namespace(self) -> dict[str, int]: ...
 
 
+class Changes(NamedTuple):
+    """In one of a `Board`'s sets."""
+
+    new_or_changed: dict[str, Any]
+    gone: list[str]
+    # Whether Redis has lost the whole set, so that nobody meant them to go.
+    was_lost: bool
+
+
 class Board(Protocol):
     """Named sets of small JSON records, which all the nodes of a fleet see.
 
@@ -151,8 +160,8 @@ class Board(Protocol):
     async def poll(self, names: Sequence[str], other: str, field: str) -> tuple[list[str], bool]:
         """Which of these sets have `changes`, and whether the `other` has a record of that name."""
 
-    async def changes(self, name: str) -> tuple[dict[str, Any], list[str]]:
-        """The records that are new or changed since the last call, and the names of those gone."""
+    async def changes(self, name: str) -> Changes:
+        """Since the last call."""
 
     def expect(self, name: str, field: str) -> None:
         """Have `changes` tell of this record next, whether it is there or gone."""

@@ -89,9 +89,10 @@ class Fleet:
         try:
             stale, is_listed = await board.poll([ERASURES, PINS], NODES, roster.boot_id)
             if ERASURES in stale:
-                self.log.follow(*await board.changes(ERASURES))
+                changed, gone, _ = await board.changes(ERASURES)
+                self.log.follow(changed, gone)
             if PINS in stale:
-                self.pins.follow(*await board.changes(PINS))
+                self.pins.follow(await board.changes(PINS))
             if not self._erased.has_heard:
                 with suppress(UnavailableError, AccessError):
                     await roster.remove_earlier_runs()

@@ -4,16 +4,14 @@ import asyncio
 import base64
 import logging
 import time
-from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from kvstore.core.errors import ConflictError, KVStoreError, LimitError
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.tenants import is_among, parse_tenant, tenant_name
-from kvstore.core.tiers import Board
+from kvstore.core.tiers import Board, Changes
 from kvstore.node import pins
 from kvstore.node.engines import Target
 from kvstore.node.holds import PinTerms
@@ -34,8 +32,8 @@ class _FleetPin:
     target: Target
     span: Span
     terms: PinTerms
-    # What its first node could get of the prompt.
-    wanted: int
+    record: PinRecord
+    is_recorded: bool = True
     due: float = 0.0
     pause: float = _RETRY_SECONDS
     problem: str = ""
@@ -83,11 +81,13 @@ class FleetPins:
             *(x for x, pin in self._pins.items() if is_among(pin.span.tenant, [tenant]))
         )
 
-    def follow(self, changed: Mapping[str, Any], removed: Collection[str]) -> None:
-        for name in removed:
-            if name in self._pins:
+    def follow(self, changes: Changes) -> None:
+        for name in self._pins.keys() & changes.gone:
+            if changes.was_lost:
+                self._pins[name].is_recorded = False
+            else:
                 self._drop(name)
-        for name, record in read_records(PinRecord, changed).items():
+        for name, record in read_records(PinRecord, changes.new_or_changed).items():
             try:
                 self._enter(name, record)
             except ValueError as error:
@@ -105,7 +105,7 @@ class FleetPins:
         if pins.pin_id(target, span) != name:
             raise ValueError("its id is not that of its blocks")
         terms = PinTerms(record.until, record.label, len(keys), fleet=True)
-        self._pins[name] = _FleetPin(target, span, terms, record.held)
+        self._pins[name] = _FleetPin(target, span, terms, record)
         self._node.holds.fleet_pins[name] = terms
 
     def _drop(self, name: str) -> None:
@@ -118,6 +118,7 @@ class FleetPins:
             await self.remove(
                 *(x for x, pin in self._pins.items() if pin.terms.until < time.time())
             )
+            await self._record_again()
         for name, pin in list(self._pins.items()):
             if not self._is_held(name, pin) and pin.due < time.monotonic():
                 await self._fetch(name, pin)
@@ -130,9 +131,17 @@ class FleetPins:
                 for namespace, chain in zip(pin.target.namespaces, chains, strict=False):
                     writer.renew(namespace, [block.key for block in chain])
 
+    async def _record_again(self) -> None:
+        if lost := {name: pin for name, pin in self._pins.items() if not pin.is_recorded}:
+            await self._board.post(PINS, {x: pin.record.model_dump() for x, pin in lost.items()})
+            for name, pin in lost.items():
+                pin.is_recorded = True
+                self._board.expect(PINS, name)
+            self._renew_at = 0.0  # Their blocks may have gone with them.
+
     def _is_held(self, name: str, pin: _FleetPin) -> bool:
         held = self._node.holds.pins.get(name)
-        needed = max(len(each.reach.needed(pin.wanted)) for each in pin.target.namespaces)
+        needed = max(len(each.reach.needed(pin.record.held)) for each in pin.target.namespaces)
         return bool(held and held.terms == pin.terms and held.num_blocks >= needed)
 
     async def _fetch(self, name: str, pin: _FleetPin) -> None:

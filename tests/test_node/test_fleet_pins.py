@@ -37,6 +37,18 @@ def test_every_node_holds_it_until_any_one_unpins_it(service, start_service, red
         node.wait_for_no_pins()
 
 
+def test_running_nodes_put_it_back_into_a_redis_that_lost_it(service, start_service, redis):
+    put(service, None)
+    name = pin(service, label="l")["id"]
+    service.wait_for_redis()
+    redis.client.flushall()
+    wait_until(lambda: values(redis) == 8)
+    new = start_service(redis_url=redis.url)
+    wait_until(lambda: held(new) == held(service) == [("l", 8, True)])
+    new.admin.unpin(name)
+    wait_until(lambda: not held(service))
+
+
 def test_it_keeps_its_blocks_in_redis_and_ends_with_its_time_or_tenant(start_service, redis):
     service = start_service(redis_url=redis.url, redis_ttl="3s")
     put(service, "s")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import redis
 
 from kvstore.core.errors import AccessError
+from kvstore.core.tiers import Changes
 from kvstore.tiers.redis.fleet import Fleet
 from kvstore.tiers.redis.server import Server
 
@@ -42,7 +43,7 @@ class RedisBoard:
         stale = [name for name, version in now if version != self._seen.get(name, {}).get(_VERSION)]
         return [*stale, *filter(self._expected.get, names)], record is not None
 
-    async def changes(self, name: str) -> tuple[dict[str, Any], list[str]]:
+    async def changes(self, name: str) -> Changes:
         expected = set(self._expected.get(name, ()))
         before = self._seen.get(name, {}) | dict.fromkeys(expected, b"")
 
@@ -53,7 +54,7 @@ class RedisBoard:
 
         self._seen[name], changed, removed = await self._run(ask)
         self._expected.get(name, set()).difference_update(expected)
-        return changed, removed
+        return Changes(changed, removed, was_lost=_VERSION not in self._seen[name])
 
     def expect(self, name: str, field: str) -> None:
         self._expected.setdefault(name, set()).add(field.encode())
