@@ -12,12 +12,13 @@ from typing import Any
 
 import redis
 import torch
+from lmcache.inprocess.v1.cache_engine import LMCacheEngine
+from lmcache.inprocess.v1.config import LMCacheEngineConfig
+from lmcache.inprocess.v1.metadata import LMCacheMetadata
+from lmcache.inprocess.v1.token_database import ChunkedTokenDatabase
 from lmcache.integration.vllm import vllm_multi_process_adapter as adapters
-from lmcache.v1.cache_engine import LMCacheEngine
-from lmcache.v1.config import LMCacheEngineConfig
-from lmcache.v1.metadata import LMCacheMetadata
+from lmcache.v1.multiprocess.token_codec import pack_token_ids
 from lmcache.v1.multiprocess.transfer_context import base as transfer
-from lmcache.v1.token_database import ChunkedTokenDatabase
 
 PAGE_TOKENS = 16
 # Layers are (K or V, page, token, head, channel), which LMCache copies with no transpose.
@@ -173,42 +174,43 @@ class Server:
         stack.callback(self._worker.shutdown)
         self._worker.register_kv_caches(layers, layout_hints=_HINTS)
         self._request = secrets.token_hex(8)
-        self._locked: tuple[list[int], int] = [], 0
+        self._locked = b"", 0
 
     def forget(self) -> None:
         self._worker.req_client.clear(True).result()
 
     def store(self, tokens: list[int], pages: list[int]) -> None:
-        self._transfer(self._worker.submit_store_request, tokens, pages)
+        self._transfer(self._worker.submit_store_request, pack_token_ids(tokens), pages)
         if not self._worker.store_futures[self._request].result():
             raise RuntimeError("the server refused the store")
 
     def load(self, tokens: list[int], pages: list[int]) -> int:
         if (found := self.lookup(tokens)) < len(tokens):
             return found
-        self._transfer(self._worker.submit_retrieve_request, tokens, pages)
-        self._locked = [], 0  # A retrieve drops the locks that its lookup took.
+        self._transfer(self._worker.submit_retrieve_request, self._locked[0], pages)
+        self._locked = b"", 0  # A retrieve drops the locks that its lookup took.
         return found if self._worker.retrieve_futures[self._request][0].result() else 0
 
     def lookup(self, tokens: list[int]) -> int:
-        self._scheduler.maybe_submit_lookup_request(self._request, tokens)
+        packed = pack_token_ids(tokens)
+        self._scheduler.maybe_submit_lookup_request(self._request, packed)
         while (found := self._scheduler.check_lookup_result(self._request)) is None:
             time.sleep(0.0001)  # A spin would keep the GIL from the thread that reads the reply.
-        self._locked = tokens, found
+        self._locked = packed, found
         return int(found)
 
     def release(self) -> None:
         """End the request, as vLLM does off its critical path."""
-        tokens, found = self._locked
+        packed, found = self._locked
         if found:
-            self._scheduler.free_lookup_locks(tokens, 0, found, self._request)
+            self._scheduler.free_lookup_locks(packed, 0, found, self._request)
         self._worker.get_finished({self._request})
         self._scheduler.cleanup_lookup_result(self._request)
         self._scheduler.end_session(self._request)
-        self._request, self._locked = secrets.token_hex(8), ([], 0)
+        self._request, self._locked = secrets.token_hex(8), (b"", 0)
 
-    def _transfer(self, submit: Callable[..., None], tokens: list[int], pages: list[int]) -> None:
-        operation = adapters.LoadStoreOp(tokens, [pages], 0, len(tokens))
+    def _transfer(self, submit: Callable[..., None], packed: bytes, pages: list[int]) -> None:
+        operation = adapters.LoadStoreOp(packed, [pages], 0, len(pages) * PAGE_TOKENS)
         submit(self._request, operation, self._worker.create_recorded_event())
 
     def _listens(self, port: int) -> bool:

@@ -24,7 +24,7 @@ from lmcache_commands import Commands, answer_commands
 
 class Disk:
     def __init__(self, folder: Path, setting: str, host: Any, content: torch.Tensor) -> None:
-        from lmcache.v1.storage_backend.local_disk_backend import LocalDiskBackend
+        from lmcache.inprocess.v1.storage_backend.local_disk_backend import LocalDiskBackend
 
         mode, chunk_bytes, threads = setting.split(",")
         config = _config(
@@ -100,7 +100,7 @@ def _wipe_and_free(chunks: list[Any]) -> None:
 
 
 def _config(**settings: Any) -> Any:
-    from lmcache.v1.config import LMCacheEngineConfig
+    from lmcache.inprocess.v1.config import LMCacheEngineConfig
 
     # With `local_cpu` off, host memory only stages and never serves a hit.
     return LMCacheEngineConfig.from_defaults(
@@ -109,8 +109,8 @@ def _config(**settings: Any) -> Any:
 
 
 def _prepare(_: ExitStack) -> Commands:
-    from lmcache.v1.metadata import LMCacheMetadata
-    from lmcache.v1.storage_backend.local_cpu_backend import LocalCPUBackend
+    from lmcache.inprocess.v1.metadata import LMCacheMetadata
+    from lmcache.inprocess.v1.storage_backend.local_cpu_backend import LocalCPUBackend
 
     folder, size, *settings = sys.argv[1:]
     torch.set_num_threads(1)  # Its other threads would spin into the time.
