@@ -1,15 +1,18 @@
 """The options that give a salt. It is a secret, so no error repeats what they were given."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from kvstore.core.text import decode
 
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
-def single_option(name: str, *names: str, **details: Any) -> Any:
+
+def single_option(name: str, *names: str, **details: Any) -> Callable[[_Command], _Command]:
     """An option that may not repeat. click would keep the last, and so pass over a tenant."""
 
     def only(_context: object, _option: object, values: tuple[str, ...]) -> str | None:
