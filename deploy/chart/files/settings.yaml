@@ -39,7 +39,7 @@ chart:
   host_memory: hostMemory
   listen: grpc.enabled
   metrics_listen: metricsPort
-  node_name: env, with a KVSTORE_NODE_NAME that differs for each pod
+  node_name: env
   redis_password_file: redis.password.secret
   redis_sentinel_password_file: redis.sentinelPassword.secret
   redis_url: redis.url
