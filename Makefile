@@ -5,6 +5,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
+.PHONY: bench-lookups
 .PHONY: bench-quotas test-sglang bench-sglang bench-agents bench-disk bench-quantized-vllm
 
 demo: .venv/ready
@@ -51,6 +52,9 @@ bench: .venv/ready redis
 
 bench-peers: .venv/ready redis
 	$(BIN)/python benchmarks/peers.py
+
+bench-lookups: .venv/ready redis
+	$(BIN)/python benchmarks/lookups.py
 
 bench-disk: .venv/ready
 	@scripts/install-tool fio

@@ -1,9 +1,10 @@
 """kvstore beside LMCache 0.5.6, in turns, with the same threads. `make bench-peers` runs it."""
 
 import json
+import statistics
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -47,10 +48,15 @@ class Peer:
         self._process.wait(60)
 
 
+def median_of_five(run: Callable[[str], float], hit: str) -> float:
+    return statistics.median(run(hit) for _ in range(5))
+
+
 def compare(stack: ExitStack, port: int, remote: bool) -> list[Comparison]:
     settings = partial(own_corner, f"redis://127.0.0.1:{port}") if remote else dict
     rig = stack.enter_context(closing(Rig(SIZE, BLOCK, "cpu", **settings())))
     lookups = Lookups(stack, **settings())
+    forgetful = Lookups(stack, max_remembered_keys=1, **settings())
     backends = ("redis", "resp", "resp --chunk-tokens 256") if remote else ("local", "server")
     peers = {name: stack.enter_context(closing(Peer(name, port))) for name in backends}
 
@@ -64,12 +70,17 @@ def compare(stack: ExitStack, port: int, remote: bool) -> list[Comparison]:
         Comparison(f"{tier} to device", partial(rig.load, remote), theirs("load"), SIZE),
         *(
             Comparison(
-                f"lookup in {tier}, {hit}, by {form}",
-                timed(partial(getattr(lookups, f"by_{form}"), hit), 5),
+                f"lookup in {tier}, {hit}, {way}",
+                ours,
                 theirs(f"lookup {hit}", backends if remote else ("server",)),
             )
             for hit in (HITS if remote else ["full"])
-            for form in ("keys", "tokens")
+            for way, ours in {
+                "from a router": partial(median_of_five, lookups.as_router, hit),
+                "never seen before": partial(median_of_five, forgetful.as_router, hit),
+                "from an engine's keys": timed(partial(lookups.by_keys, hit), 5),
+                "from an engine's tokens": timed(partial(lookups.by_tokens, hit), 5),
+            }.items()
         ),
     ]
 

@@ -28,9 +28,11 @@ class AsyncClient(BaseClient):
         timeout: float | None = None,
         **chain: Unpack[Chain],
     ) -> LookupResult:
-        fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
+        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain) | calls.timeout_field(
+            timeout
+        )
         request = cache_pb2.LookupRequest(**fields)
-        reply = await self._call(self._cache.Lookup, request, request.timeout_seconds)
+        reply = await self._call_with_prompt(self._cache.Lookup, request, request.timeout_seconds)
         return calls.lookup_result(reply)
 
     async def prefetch(
@@ -43,9 +45,9 @@ class AsyncClient(BaseClient):
         **chain: Unpack[Chain],
     ) -> "AsyncRemoteJob":
         """Awaiting this starts the prefetch. Awaiting the job gives its result."""
-        fields = calls.chain_fields(token_ids, **chain)
+        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain)
         request = calls.prefetch_request(fields, tier, timeout, priority)
-        return AsyncRemoteJob(self, await self._call(self._cache.Prefetch, request))
+        return AsyncRemoteJob(self, await self._call_with_prompt(self._cache.Prefetch, request))
 
     async def advise(
         self,
@@ -55,8 +57,10 @@ class AsyncClient(BaseClient):
         retain: float | None = None,
         **chain: Unpack[Chain],
     ) -> None:
-        request = calls.advise_request(calls.chain_fields(token_ids, **chain), return_in, retain)
-        await self._call(self._cache.Advise, request)
+        request = calls.advise_request(
+            calls.chain_fields(token_ids, self._packs_tokens, **chain), return_in, retain
+        )
+        await self._call_with_prompt(self._cache.Advise, request)
 
     async def put(
         self,
@@ -97,6 +101,12 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _call_with_prompt(self, method: Any, request: Any, work: float = 0) -> Any:
+        reply = await self._call(method, request, work)
+        return (
+            await self._call(method, request, work) if self._must_repeat(request, reply) else reply
+        )
 
     async def _call(self, method: Any, request: Any, work: float = 0) -> Any:
         call, limit = self._start(method, request, work)

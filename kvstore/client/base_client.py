@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from kvstore.client.calls import unpack_tokens
 from kvstore.client.credentials import File, TlsFiles, TokenFile
 from kvstore.client.renewing_channel import AsyncRenewingChannel, RenewingChannel
 from kvstore.core.address import Address, default_address
@@ -65,6 +66,8 @@ class BaseClient:
             self._channel = renewing(TlsFiles(ca_file, key_file, cert_file), connect)
         else:
             self._channel = self._flavour.insecure_channel(target, options)
+        # As the latest reply said.
+        self._packs_tokens = True
         self._cache = cache_pb2_grpc.CacheServiceStub(self._channel)
         self._blocks = blocks_pb2_grpc.BlockServiceStub(self._channel)
 
@@ -74,6 +77,14 @@ class BaseClient:
         token = self._token_file.current() if self._token_file else self._token
         metadata = (("authorization", f"Bearer {token}"),) if token else ()
         return method(request, timeout=limit, metadata=metadata), limit
+
+    def _must_repeat(self, request: Any, reply: Any) -> bool:
+        """If the service has passed over the request's packed tokens, this unpacks them."""
+        self._packs_tokens = reply.takes_packed_tokens
+        if reply.takes_packed_tokens or not request.prompt.packed_token_ids:
+            return False
+        unpack_tokens(request.prompt)
+        return True
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

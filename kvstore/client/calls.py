@@ -14,14 +14,19 @@ from kvstore.core.keys import (
     as_lora,
     as_media,
     as_salt,
-    as_token_array,
     read_keys,
 )
 from kvstore.core.results import EngineInfo, LookupResult
 from kvstore.core.tenants import NO_TENANT, UNKNOWN_TENANT, parse_tenant
 from kvstore.core.text import check_timeout
 from kvstore.v1 import blocks_pb2, cache_pb2, types_pb2
-from kvstore.wire.convert import TIER_TO_WIRE, advice_to_wire, to_plain
+from kvstore.wire.convert import (
+    TIER_TO_WIRE,
+    advice_to_wire,
+    prompt_from_wire,
+    to_plain,
+    tokens_to_wire,
+)
 
 _PIECE_BYTES = 1 << 20
 
@@ -43,7 +48,9 @@ class Chain(TypedDict, total=False):
     media: Iterable[Media]
 
 
-def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dict[str, Any]:
+def chain_fields(
+    token_ids: Iterable[int] | None, packed: bool = False, /, **chain: Unpack[Chain]
+) -> dict[str, Any]:
     """The `target` and `prompt` of a request."""
     if unknown := chain.keys() - Chain.__annotations__.keys():
         raise TypeError(f"unexpected argument {min(unknown)!r}")
@@ -74,7 +81,7 @@ def chain_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
         tenant, salted = _tenant_of_keys(name, keys, tenant), True
     media = as_media(chain.get("media", ()))
     prompt = types_pb2.Prompt(
-        token_ids=None if token_ids is None else as_token_array(token_ids),
+        **tokens_to_wire(() if token_ids is None else token_ids, packed),
         keys=keys,
         recipe=recipe,
         salt=salt,
@@ -95,6 +102,12 @@ def block_fields(token_ids: Iterable[int] | None, **chain: Unpack[Chain]) -> dic
     if (lora := fields["prompt"].lora).path and not lora.revision:
         lora.revision = fingerprint_files(lora.path) or ""
     return fields
+
+
+def unpack_tokens(prompt: types_pb2.Prompt) -> None:
+    """For a service of the first release."""
+    prompt.token_ids.extend(prompt_from_wire(prompt).token_ids)
+    prompt.ClearField("packed_token_ids")
 
 
 def _tenant_of_keys(name: object, keys: Sequence[bytes] | None, made_for: bytes) -> bytes:
@@ -171,7 +184,9 @@ def join_pieces(pieces: Iterable[blocks_pb2.GetResponse]) -> list[bytes]:
 
 
 def lookup_result(reply: cache_pb2.LookupResponse) -> LookupResult:
-    return LookupResult(**to_plain(reply))
+    fields = to_plain(reply)
+    del fields["takes_packed_tokens"]
+    return LookupResult(**fields)
 
 
 def engine_infos(reply: cache_pb2.ListEnginesResponse) -> list[EngineInfo]:

@@ -312,9 +312,10 @@ class Link:
         released: Sequence[bytes] = (),
     ) -> None:
         """A scheduler gives the `prompt` that its hints need. `names` are for `released` to end."""
+        packed = self._channel.welcome.takes_packed_tokens
         advise = pb.Advise(
             span=span_to_wire(self._within_limit(span)),
-            prompt=prompt_to_wire(prompt) if prompt else None,
+            prompt=prompt_to_wire(prompt, packed) if prompt else None,
             advice=advice_to_wire(advice) if advice else None,
             names=names,
             released=released,
@@ -347,6 +348,7 @@ class Link:
             namespaces=[{"fields": dict(each.fields)} for each in identity.namespaces],
             has_device_pool=identity.has_device_pool,
             counts_device=True,
+            takes_packed_tokens=True,
             former_namespaces={
                 name: types_pb2.Namespace(fields=each.fields)
                 for name, each in identity.formers.items()

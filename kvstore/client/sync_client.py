@@ -19,7 +19,7 @@ from kvstore.wire.convert import state_from_wire, to_plain
 
 # gRPC keeps the deadline of a unary call that fits its 256 KiB retry buffer. Such a call is made
 # directly, since a wait of our own costs it a new thread, and a lookup a fifth more time.
-_SMALL_REQUEST_BYTES = 128 << 10
+_SMALL_REQUEST_BYTES = 192 << 10
 
 
 class Client(BaseClient):
@@ -41,9 +41,13 @@ class Client(BaseClient):
         **chain: Unpack[Chain],
     ) -> LookupResult:
         """The leading blocks on the device, in host memory, on disk, and in all but the device."""
-        fields = calls.chain_fields(token_ids, **chain) | calls.timeout_field(timeout)
+        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain) | calls.timeout_field(
+            timeout
+        )
         request = cache_pb2.LookupRequest(**fields)
-        return calls.lookup_result(self._call(self._cache.Lookup, request, request.timeout_seconds))
+        return calls.lookup_result(
+            self._call_with_prompt(self._cache.Lookup, request, request.timeout_seconds)
+        )
 
     def prefetch(
         self,
@@ -55,9 +59,9 @@ class Client(BaseClient):
         **chain: Unpack[Chain],
     ) -> "RemoteJob":
         """Returns once the service has accepted it. Lower priorities go first."""
-        fields = calls.chain_fields(token_ids, **chain)
+        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain)
         request = calls.prefetch_request(fields, tier, timeout, priority)
-        return RemoteJob(self, self._call(self._cache.Prefetch, request))
+        return RemoteJob(self, self._call_with_prompt(self._cache.Prefetch, request))
 
     def advise(
         self,
@@ -68,8 +72,10 @@ class Client(BaseClient):
         **chain: Unpack[Chain],
     ) -> None:
         """Say that the prompt returns in so many seconds or "never", or within `retain`."""
-        request = calls.advise_request(calls.chain_fields(token_ids, **chain), return_in, retain)
-        self._call(self._cache.Advise, request)
+        request = calls.advise_request(
+            calls.chain_fields(token_ids, self._packs_tokens, **chain), return_in, retain
+        )
+        self._call_with_prompt(self._cache.Advise, request)
 
     def put(
         self,
@@ -115,6 +121,10 @@ class Client(BaseClient):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _call_with_prompt(self, method: Any, request: Any, work: float = 0) -> Any:
+        reply = self._call(method, request, work)
+        return self._call(method, request, work) if self._must_repeat(request, reply) else reply
 
     def _call(self, method: Any, request: Any, work: float = 0) -> Any:
         with self._translated():

@@ -46,6 +46,9 @@ class AccessSettings(BaseModel):
 
 class LimitSettings(BaseModel):
     max_request_keys: Count = for_service(1 << 18, "Blocks in one request.")
+    max_remembered_keys: Count = for_service(
+        1 << 19, "Keys of routers' recent prompts that need no hashing again, at 95 bytes each."
+    )
     max_message_size: Annotated[Size, Field(lt=1 << 31)] = for_service(
         64 << 20, "Bytes in one gRPC message."
     )

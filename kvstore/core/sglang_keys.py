@@ -25,10 +25,15 @@ def first_parent(salt: str, adapter: str) -> bytes:
     return hashlib.sha256(b"sglang-cache-namespace-v1" + b"".join(framed)).digest()
 
 
-def chain(parent: bytes, tokens: "array[int]", block_size: int) -> list[bytes]:
-    """The keys of whole blocks. It may change `tokens`."""
+def little_endian(tokens: "array[int]") -> "array[int]":
+    """In place, to that order of bytes or back from it."""
     if sys.byteorder == "big":
         tokens.byteswap()
-    data, step = tokens.tobytes(), block_size * tokens.itemsize
+    return tokens
+
+
+def chain(parent: bytes, tokens: "array[int]", block_size: int) -> list[bytes]:
+    """The keys of whole blocks. It may change `tokens`."""
+    data, step = little_endian(tokens).tobytes(), block_size * tokens.itemsize
     blocks = (data[start : start + step] for start in range(0, len(data), step))
     return [parent := hashlib.sha256(parent + block).digest() for block in blocks]

@@ -1,10 +1,10 @@
 """Asks engines how much of a prompt their own caches hold."""
 
 import asyncio
+from collections.abc import Sequence
 
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
-from kvstore.core.prompt import Prompt
 from kvstore.node.engines import DEVICE_PATIENCE, Target
 from kvstore.node.node import Node
 
@@ -12,11 +12,11 @@ from kvstore.node.node import Node
 class DeviceCount:
     """Making it sends the questions, so that the engines answer while Redis is being asked."""
 
-    def __init__(self, node: Node, target: Target, prompt: Prompt, span: Span) -> None:
+    def __init__(self, node: Node, target: Target, own_keys: Sequence[bytes], span: Span) -> None:
         engines = target.engines if span.keys and node.mode is not Mode.OFF else []
         self._answers = [
             [
-                owner.count_device(span.keys if engine.has_device_pool else prompt.keys)
+                owner.count_device(span.keys if engine.has_device_pool else own_keys)
                 for owner in node.engines.device_owners(engine)
             ]
             for engine in engines

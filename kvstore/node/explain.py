@@ -49,7 +49,7 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
         )
     if prompt.salt:
         plain = replace(prompt, salt="")
-        _, unsalted = await hash_prompt(ours.recipe, with_revision(target, plain))
+        _, unsalted = await hash_prompt(node, ours.recipe, with_revision(target, plain))
         if (await _measure(node, ours, unsalted))["num_blocks"] > shortest["num_blocks"]:
             findings.append("More of it is stored without a salt than with this one.")
     if node.mode is not Mode.ON:
@@ -89,7 +89,7 @@ async def _neighbours(
         if prompt.keys and recipe != ours.recipe:
             continue
         if recipe not in spans:
-            _, spans[recipe] = await hash_prompt(recipe, with_revision(target, prompt))
+            _, spans[recipe] = await hash_prompt(node, recipe, with_revision(target, prompt))
         chain = await _measure(node, namespace, spans[recipe])
         if _tokens(chain) > our_tokens:
             differences = ours.differences(namespace)

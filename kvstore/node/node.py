@@ -24,6 +24,7 @@ from kvstore.node.engines import Engines
 from kvstore.node.erased import Erased
 from kvstore.node.fetch import Fetch, Fetcher
 from kvstore.node.forgetting import Forgetting
+from kvstore.node.hasher import Hasher
 from kvstore.node.holds import Holds
 from kvstore.node.recorder import Recorder
 from kvstore.node.reservation import MAX_KEYS, Reservation, batch_blocks
@@ -80,6 +81,7 @@ class Node:
         )
         self.holds = Holds(self.host, stats, config.max_pinned or size // 2)
         self.returns = Returns(self.host, stats)
+        self.hasher = Hasher(config.max_remembered_keys)
         self._reservations: WeakSet[Reservation] = WeakSet()
         self._new_namespaces = 0
         self._pauses: list[Callable[[Namespace], bool]] = []
@@ -145,9 +147,21 @@ class Node:
         timeout: float,
         party: Party = Callers.LOOKUPS,
     ) -> Hits:
+        started = time.monotonic()
+        hits = await self.survey_tiers(namespaces, span, started + timeout, party)
+        self.stats.observe("lookup", "host", time.monotonic() - started)
+        return hits
+
+    async def survey_tiers(
+        self,
+        namespaces: Sequence[Namespace],
+        span: Span,
+        deadline: float,
+        party: Party = Callers.LOOKUPS,
+    ) -> Hits:
         if self.mode is Mode.OFF or self.erased.is_blocked(span.tenant):
             return Hits(0, 0, 0)
-        started, reaches, place = time.monotonic(), reaches_of(namespaces), Place(party=party)
+        reaches, place = reaches_of(namespaces), Place(party=party)
         survey = Survey(self.host, reaches, span)
         in_host, on_disk = survey.hit, 0
         # The disk answers from memory, so no timeout needs to cut it short.
@@ -158,9 +172,8 @@ class Node:
             survey.add(disk_alone)
         if self.lower.tiers and not survey.is_whole:
             with suppress(TimeoutError):
-                async with asyncio.timeout(started + timeout - time.monotonic()):
+                async with asyncio.timeout(deadline - time.monotonic()):
                     await survey.ask_lower(self.lower, place)
-        self.stats.observe("lookup", "host", time.monotonic() - started)
         return Hits(survey.hit, in_host, on_disk)
 
     def record_request(

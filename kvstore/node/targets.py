@@ -1,20 +1,13 @@
 """Turns a caller's names and tokens into namespaces and stored keys."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from kvstore.core.errors import ConflictError, NotFoundError
-from kvstore.core.keys import Recipe, Span, block_keys
+from kvstore.core.keys import Recipe, Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.prompt import Prompt
 from kvstore.node.engines import Target
 from kvstore.node.node import Node
-
-# Longer prompts are hashed on a thread, so that other callers are not held up.
-_INLINE_TOKENS = 16384
-# Only one: hashing holds the GIL, so more threads would only take it from the event loop.
-_hasher = ThreadPoolExecutor(1, "hash")
 
 
 def engine_target(node: Node, name: str) -> Target:
@@ -57,6 +50,11 @@ async def find_namespace(node: Node, namespace_id: str) -> Namespace:
 
 async def resolve(node: Node, target: Target, prompt: Prompt) -> tuple[Prompt, Span]:
     """Check a caller's prompt. Returns it with its keys and revision filled in, and its span."""
+    return await hash_prompt(node, target.recipe, check_prompt(node, target, prompt))
+
+
+def check_prompt(node: Node, target: Target, prompt: Prompt) -> Prompt:
+    """Returns it with its adapter's revision."""
     recipe = target.recipe
     if prompt.keys:
         if prompt.token_ids or prompt.salt or prompt.media:
@@ -71,7 +69,7 @@ async def resolve(node: Node, target: Target, prompt: Prompt) -> tuple[Prompt, S
         node.check_request(len(prompt.token_ids) // recipe.block_size, bool(prompt.salt))
         if sum(length for _, _, length in prompt.media) > len(prompt.token_ids) + (1 << 20):
             raise ValueError("the media's lengths add up to far more than the prompt's")
-    return await hash_prompt(recipe, with_revision(target, prompt))
+    return with_revision(target, prompt)
 
 
 def with_revision(target: Target, prompt: Prompt) -> Prompt:
@@ -87,15 +85,9 @@ def with_revision(target: Target, prompt: Prompt) -> Prompt:
     return replace(prompt, lora=(name, path, revision))
 
 
-async def hash_prompt(recipe: Recipe, prompt: Prompt) -> tuple[Prompt, Span]:
-    def run() -> tuple[Prompt, Span]:
-        if prompt.keys:
-            return prompt, prompt.span()
-        extras = prompt.salt, prompt.lora, prompt.media
-        keys = block_keys(prompt.token_ids, recipe.block_size, recipe.algo, recipe.seed, *extras)
-        hashed = replace(prompt, keys=keys, salted=bool(prompt.salt))
-        return hashed, hashed.span()
-
-    if len(prompt.token_ids) <= _INLINE_TOKENS:
-        return run()
-    return await asyncio.wrap_future(_hasher.submit(run))
+async def hash_prompt(node: Node, recipe: Recipe, prompt: Prompt) -> tuple[Prompt, Span]:
+    if prompt.keys:
+        return prompt, prompt.span()
+    keys = await node.hasher.begin(recipe, prompt)
+    await node.hasher.extend(keys, keys.total)
+    return replace(prompt, keys=keys.own, salted=bool(prompt.salt)), keys.span

@@ -1,14 +1,12 @@
 """CacheService: what routers call."""
 
-import time
 from typing import Any
 
 from kvstore.core.text import check_name
 from kvstore.core.turns import Callers, Place
-from kvstore.node.devices import DeviceCount
-from kvstore.node.elsewhere import FindElsewhere
 from kvstore.node.fetch import Query
 from kvstore.node.hints import Hints
+from kvstore.node.lookup import look_up
 from kvstore.node.node import Node
 from kvstore.node.status import describe_engines, snapshot
 from kvstore.node.targets import resolve
@@ -25,19 +23,15 @@ class CacheRoutes:
         self._node, self._hints, self._engine_socket = node, hints, engine_socket
 
     async def Lookup(self, request: pb.LookupRequest, _: Any) -> pb.LookupResponse:
-        deadline = time.monotonic() + read_timeout(request, self._node.config.service_timeout)
+        timeout = read_timeout(request, self._node.config.service_timeout)
         target = await read_target(self._node, request)
-        prompt, span = await resolve(self._node, target, prompt_from_wire(request.prompt))
-        on_device = DeviceCount(self._node, target, prompt, span)
-        timeout = max(deadline - time.monotonic(), 0)
-        elsewhere = FindElsewhere(self._node.engines, target, span, timeout)
-        hits = await self._node.lookup(target.namespaces, span, timeout)
-        hits = await elsewhere.shorten(hits, deadline - time.monotonic())
+        found = await look_up(self._node, target, prompt_from_wire(request.prompt), timeout)
         return pb.LookupResponse(
-            **hits._asdict(),
-            device_blocks=await on_device.result(deadline - time.monotonic()),
-            total_blocks=len(span),
+            **found.hits._asdict(),
+            device_blocks=found.device_blocks,
+            total_blocks=found.total_blocks,
             block_size=target.recipe.block_size,
+            takes_packed_tokens=True,
         )
 
     async def Prefetch(self, request: pb.PrefetchRequest, _: Any) -> pb.PrefetchResponse:
@@ -51,7 +45,9 @@ class CacheRoutes:
         query = Query(target, span, Place(request.priority, Callers.HINTS), timeout)
         hint = self._hints.start(name, query, for_device)
         state = await hint.result() if request.wait else hint.state
-        return pb.PrefetchResponse(state=state_to_wire(hint.name, state), timeout_seconds=timeout)
+        return pb.PrefetchResponse(
+            state=state_to_wire(hint.name, state), timeout_seconds=timeout, takes_packed_tokens=True
+        )
 
     async def Watch(self, request: pb.WatchRequest, context: Any) -> None:
         async for state in self._hints.named(request.id).states():
@@ -70,7 +66,7 @@ class CacheRoutes:
         advice, target = advice_from_wire(request.advice), await read_target(self._node, request)
         prompt, span = await resolve(self._node, target, prompt_from_wire(request.prompt))
         self._hints.advise(advice, target, span, prompt)
-        return pb.AdviseResponse()
+        return pb.AdviseResponse(takes_packed_tokens=True)
 
     async def ListEngines(self, request: pb.ListEnginesRequest, _: Any) -> pb.ListEnginesResponse:
         return pb.ListEnginesResponse(engines=describe_engines(self._node))

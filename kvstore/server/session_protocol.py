@@ -51,6 +51,7 @@ class SessionProtocol(asyncio.Protocol):
     def __init__(self, node: Node, hints: Hints) -> None:
         self._node, self._hints = node, hints
         self.takes_orders = self._counts_device = self._answers_questions = False
+        self._takes_packed_tokens = False
         # The CountDevice messages that have no answer yet, each with when it was sent.
         self._questions: deque[tuple[float, asyncio.Future[int]]] = deque()
         self._awaited: dict[int, Callable[[pb.Answer], None]] = {}
@@ -63,6 +64,7 @@ class SessionProtocol(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         welcome = pb.Welcome(
+            takes_packed_tokens=True,
             oldest_protocol=framing.OLDEST_PROTOCOL,
             protocol=framing.PROTOCOL,
             version=__version__,
@@ -123,7 +125,7 @@ class SessionProtocol(asyncio.Protocol):
             pin_seconds=order.pin_seconds,
             advised=order.advised,
             to_other_machines=order.to_other_machines,
-            prompt=convert.prompt_to_wire(order.prompt),
+            prompt=convert.prompt_to_wire(order.prompt, self._takes_packed_tokens),
         )
         self._send(0, order=message)
 
@@ -189,6 +191,7 @@ class SessionProtocol(asyncio.Protocol):
         self._session.attach(_identity(attach))
         self._answers_questions = attach.answers_questions
         self.takes_orders, self._counts_device = attach.has_device_pool, attach.counts_device
+        self._takes_packed_tokens = attach.takes_packed_tokens
         self._node.forgetting.tell_of_erasures()  # First, or they would void its first requests.
         self.send_settings(self._node.mode, request_id)
 

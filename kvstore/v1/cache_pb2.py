@@ -26,7 +26,7 @@ from kvstore.v1 import status_pb2 as kvstore_dot_v1_dot_status__pb2
 from kvstore.v1 import types_pb2 as kvstore_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvstore/v1/cache.proto\x12\nkvstore.v1\x1a\x17kvstore/v1/status.proto\x1a\x16kvstore/v1/types.proto\"\xfd\x01\n\rPrefetchState\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x06reason\x18\x02 \x01(\x0e\x32\x12.kvstore.v1.Reason\x12\x1e\n\x04tier\x18\x03 \x01(\x0e\x32\x10.kvstore.v1.Tier\x12\x12\n\nnum_blocks\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x12\n\nblock_size\x18\x06 \x01(\r\x12\x13\n\x0b\x66rom_device\x18\x07 \x01(\r\x12\x11\n\tfrom_host\x18\x08 \x01(\r\x12\x13\n\x0b\x66rom_remote\x18\t \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\n \x01(\t\x12\x11\n\tfrom_disk\x18\x0b \x01(\r\"\x89\x01\n\rLookupRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\x8f\x01\n\x0eLookupResponse\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x13\n\x0bhost_blocks\x18\x02 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\x15\n\rdevice_blocks\x18\x05 \x01(\r\x12\x13\n\x0b\x64isk_blocks\x18\x06 \x01(\r\"\xd7\x01\n\x0fPrefetchRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\x1e\n\x04tier\x18\x03 \x01(\x0e\x32\x10.kvstore.v1.Tier\x12\x1c\n\x0ftimeout_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x05 \x01(\x11\x12\x0c\n\x04wait\x18\x06 \x01(\x08\x12\n\n\x02id\x18\x07 \x01(\tB\x12\n\x10_timeout_seconds\"U\n\x10PrefetchResponse\x12(\n\x05state\x18\x01 \x01(\x0b\x32\x19.kvstore.v1.PrefetchState\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\"\x1a\n\x0cWatchRequest\x12\n\n\x02id\x18\x01 \x01(\t\"9\n\rWatchResponse\x12(\n\x05state\x18\x01 \x01(\x0b\x32\x19.kvstore.v1.PrefetchState\"\x1b\n\rCancelRequest\x12\n\n\x02id\x18\x01 \x01(\t\":\n\x0e\x43\x61ncelResponse\x12(\n\x05state\x18\x01 \x01(\x0b\x32\x19.kvstore.v1.PrefetchState\"\x1c\n\x0eReleaseRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"{\n\rAdviseRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\"\n\x06\x61\x64vice\x18\x03 \x01(\x0b\x32\x12.kvstore.v1.Advice\"\x10\n\x0e\x41\x64viseResponse\"\x14\n\x12ListEnginesRequest\":\n\x13ListEnginesResponse\x12#\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x12.kvstore.v1.Engine\"\x0f\n\rStatusRequest\"\xdf\x05\n\x0eStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x1e\n\x04mode\x18\x04 \x01(\x0e\x32\x10.kvstore.v1.Mode\x12&\n\x06\x64\x65vice\x18\x05 \x01(\x0b\x32\x16.kvstore.v1.TierStatus\x12$\n\x04host\x18\x06 \x01(\x0b\x32\x16.kvstore.v1.TierStatus\x12&\n\x06remote\x18\x07 \x01(\x0b\x32\x16.kvstore.v1.TierStatus\x12&\n\x05redis\x18\x08 \x01(\x0b\x32\x17.kvstore.v1.RedisStatus\x12.\n\nprefetches\x18\t \x01(\x0b\x32\x1a.kvstore.v1.PrefetchStatus\x12\'\n\x06writes\x18\n \x01(\x0b\x32\x17.kvstore.v1.WriteStatus\x12#\n\x07\x65ngines\x18\x0b \x03(\x0b\x32\x12.kvstore.v1.Engine\x12\x1d\n\x04pins\x18\x0c \x03(\x0b\x32\x0f.kvstore.v1.Pin\x12\x15\n\rengine_socket\x18\r \x01(\t\x12(\n\x06\x61\x64vice\x18\x0e \x01(\x0b\x32\x18.kvstore.v1.AdviceStatus\x12$\n\x04\x64isk\x18\x0f \x01(\x0b\x32\x16.kvstore.v1.TierStatus\x12+\n\x0b\x64isk_health\x18\x10 \x01(\x0b\x32\x16.kvstore.v1.DiskHealth\x12$\n\x07savings\x18\x11 \x01(\x0b\x32\x13.kvstore.v1.Savings\x12)\n\x07tenants\x18\x12 \x03(\x0b\x32\x18.kvstore.v1.TenantStatus\x12\x13\n\x0bnum_tenants\x18\x13 \x01(\x04\x12+\n\x08\x65rasures\x18\x14 \x01(\x0b\x32\x19.kvstore.v1.ErasureStatus\x12\x11\n\tnode_name\x18\x15 \x01(\t2\xad\x04\n\x0c\x43\x61\x63heService\x12?\n\x06Lookup\x12\x19.kvstore.v1.LookupRequest\x1a\x1a.kvstore.v1.LookupResponse\x12\x45\n\x08Prefetch\x12\x1b.kvstore.v1.PrefetchRequest\x1a\x1c.kvstore.v1.PrefetchResponse\x12>\n\x05Watch\x12\x18.kvstore.v1.WatchRequest\x1a\x19.kvstore.v1.WatchResponse0\x01\x12?\n\x06\x43\x61ncel\x12\x19.kvstore.v1.CancelRequest\x1a\x1a.kvstore.v1.CancelResponse\x12\x42\n\x07Release\x12\x1a.kvstore.v1.ReleaseRequest\x1a\x1b.kvstore.v1.ReleaseResponse\x12?\n\x06\x41\x64vise\x12\x19.kvstore.v1.AdviseRequest\x1a\x1a.kvstore.v1.AdviseResponse\x12N\n\x0bListEngines\x12\x1e.kvstore.v1.ListEnginesRequest\x1a\x1f.kvstore.v1.ListEnginesResponse\x12?\n\x06Status\x12\x19.kvstore.v1.StatusRequest\x1a\x1a.kvstore.v1.StatusResponseB\x16Z\x14kvstore/v1;kvstorev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvstore/v1/cache.proto\x12\nkvstore.v1\x1a\x17kvstore/v1/status.proto\x1a\x16kvstore/v1/types.proto\"\xfd\x01\n\rPrefetchState\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x06reason\x18\x02 \x01(\x0e\x32\x12.kvstore.v1.Reason\x12\x1e\n\x04tier\x18\x03 \x01(\x0e\x32\x10.kvstore.v1.Tier\x12\x12\n\nnum_blocks\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x12\n\nblock_size\x18\x06 \x01(\r\x12\x13\n\x0b\x66rom_device\x18\x07 \x01(\r\x12\x11\n\tfrom_host\x18\x08 \x01(\r\x12\x13\n\x0b\x66rom_remote\x18\t \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\n \x01(\t\x12\x11\n\tfrom_disk\x18\x0b \x01(\r\"\x89\x01\n\rLookupRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\x1c\n\x0ftimeout_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_timeout_seconds\"\xac\x01\n\x0eLookupResponse\x12\x12\n\nnum_blocks\x18\x01 \x01(\r\x12\x13\n\x0bhost_blocks\x18\x02 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\x15\n\rdevice_blocks\x18\x05 \x01(\r\x12\x13\n\x0b\x64isk_blocks\x18\x06 \x01(\r\x12\x1b\n\x13takes_packed_tokens\x18\x07 \x01(\x08\"\xd7\x01\n\x0fPrefetchRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\x1e\n\x04tier\x18\x03 \x01(\x0e\x32\x10.kvstore.v1.Tier\x12\x1c\n\x0ftimeout_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08priority\x18\x05 \x01(\x11\x12\x0c\n\x04wait\x18\x06 \x01(\x08\x12\n\n\x02id\x18\x07 \x01(\tB\x12\n\x10_timeout_seconds\"r\n\x10PrefetchResponse\x12(\n\x05state\x18\x01 \x01(\x0b\x32\x19.kvstore.v1.PrefetchState\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\x12\x1b\n\x13takes_packed_tokens\x18\x03 \x01(\x08\"\x1a\n\x0cWatchRequest\x12\n\n\x02id\x18\x01 \x01(\t\"9\n\rWatchResponse\x12(\n\x05state\x18\x01 \x01(\x0b\x32\x19.kvstore.v1.PrefetchState\"\x1b\n\rCancelRequest\x12\n\n\x02id\x18\x01 \x01(\t\":\n\x0e\x43\x61ncelResponse\x12(\n\x05state\x18\x01 \x01(\x0b\x32\x19.kvstore.v1.PrefetchState\"\x1c\n\x0eReleaseRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"{\n\rAdviseRequest\x12\"\n\x06target\x18\x01 \x01(\x0b\x32\x12.kvstore.v1.Target\x12\"\n\x06prompt\x18\x02 \x01(\x0b\x32\x12.kvstore.v1.Prompt\x12\"\n\x06\x61\x64vice\x18\x03 \x01(\x0b\x32\x12.kvstore.v1.Advice\"-\n\x0e\x41\x64viseResponse\x12\x1b\n\x13takes_packed_tokens\x18\x01 \x01(\x08\"\x14\n\x12ListEnginesRequest\":\n\x13ListEnginesResponse\x12#\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x12.kvstore.v1.Engine\"\x0f\n\rStatusRequest\"\xdf\x05\n\x0eStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x1e\n\x04mode\x18\x04 \x01(\x0e\x32\x10.kvstore.v1.Mode\x12&\n\x06\x64\x65vice\x18\x05 \x01(\x0b\x32\x16.kvstore.v1.TierStatus\x12$\n\x04host\x18\x06 \x01(\x0b\x32\x16.kvstore.v1.TierStatus\x12&\n\x06remote\x18\x07 \x01(\x0b\x32\x16.kvstore.v1.TierStatus\x12&\n\x05redis\x18\x08 \x01(\x0b\x32\x17.kvstore.v1.RedisStatus\x12.\n\nprefetches\x18\t \x01(\x0b\x32\x1a.kvstore.v1.PrefetchStatus\x12\'\n\x06writes\x18\n \x01(\x0b\x32\x17.kvstore.v1.WriteStatus\x12#\n\x07\x65ngines\x18\x0b \x03(\x0b\x32\x12.kvstore.v1.Engine\x12\x1d\n\x04pins\x18\x0c \x03(\x0b\x32\x0f.kvstore.v1.Pin\x12\x15\n\rengine_socket\x18\r \x01(\t\x12(\n\x06\x61\x64vice\x18\x0e \x01(\x0b\x32\x18.kvstore.v1.AdviceStatus\x12$\n\x04\x64isk\x18\x0f \x01(\x0b\x32\x16.kvstore.v1.TierStatus\x12+\n\x0b\x64isk_health\x18\x10 \x01(\x0b\x32\x16.kvstore.v1.DiskHealth\x12$\n\x07savings\x18\x11 \x01(\x0b\x32\x13.kvstore.v1.Savings\x12)\n\x07tenants\x18\x12 \x03(\x0b\x32\x18.kvstore.v1.TenantStatus\x12\x13\n\x0bnum_tenants\x18\x13 \x01(\x04\x12+\n\x08\x65rasures\x18\x14 \x01(\x0b\x32\x19.kvstore.v1.ErasureStatus\x12\x11\n\tnode_name\x18\x15 \x01(\t2\xad\x04\n\x0c\x43\x61\x63heService\x12?\n\x06Lookup\x12\x19.kvstore.v1.LookupRequest\x1a\x1a.kvstore.v1.LookupResponse\x12\x45\n\x08Prefetch\x12\x1b.kvstore.v1.PrefetchRequest\x1a\x1c.kvstore.v1.PrefetchResponse\x12>\n\x05Watch\x12\x18.kvstore.v1.WatchRequest\x1a\x19.kvstore.v1.WatchResponse0\x01\x12?\n\x06\x43\x61ncel\x12\x19.kvstore.v1.CancelRequest\x1a\x1a.kvstore.v1.CancelResponse\x12\x42\n\x07Release\x12\x1a.kvstore.v1.ReleaseRequest\x1a\x1b.kvstore.v1.ReleaseResponse\x12?\n\x06\x41\x64vise\x12\x19.kvstore.v1.AdviseRequest\x1a\x1a.kvstore.v1.AdviseResponse\x12N\n\x0bListEngines\x12\x1e.kvstore.v1.ListEnginesRequest\x1a\x1f.kvstore.v1.ListEnginesResponse\x12?\n\x06Status\x12\x19.kvstore.v1.StatusRequest\x1a\x1a.kvstore.v1.StatusResponseB\x16Z\x14kvstore/v1;kvstorev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,35 +39,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOOKUPREQUEST']._serialized_start=344
   _globals['_LOOKUPREQUEST']._serialized_end=481
   _globals['_LOOKUPRESPONSE']._serialized_start=484
-  _globals['_LOOKUPRESPONSE']._serialized_end=627
-  _globals['_PREFETCHREQUEST']._serialized_start=630
-  _globals['_PREFETCHREQUEST']._serialized_end=845
-  _globals['_PREFETCHRESPONSE']._serialized_start=847
-  _globals['_PREFETCHRESPONSE']._serialized_end=932
-  _globals['_WATCHREQUEST']._serialized_start=934
-  _globals['_WATCHREQUEST']._serialized_end=960
-  _globals['_WATCHRESPONSE']._serialized_start=962
-  _globals['_WATCHRESPONSE']._serialized_end=1019
-  _globals['_CANCELREQUEST']._serialized_start=1021
-  _globals['_CANCELREQUEST']._serialized_end=1048
-  _globals['_CANCELRESPONSE']._serialized_start=1050
-  _globals['_CANCELRESPONSE']._serialized_end=1108
-  _globals['_RELEASEREQUEST']._serialized_start=1110
-  _globals['_RELEASEREQUEST']._serialized_end=1138
-  _globals['_RELEASERESPONSE']._serialized_start=1140
-  _globals['_RELEASERESPONSE']._serialized_end=1157
-  _globals['_ADVISEREQUEST']._serialized_start=1159
-  _globals['_ADVISEREQUEST']._serialized_end=1282
-  _globals['_ADVISERESPONSE']._serialized_start=1284
-  _globals['_ADVISERESPONSE']._serialized_end=1300
-  _globals['_LISTENGINESREQUEST']._serialized_start=1302
-  _globals['_LISTENGINESREQUEST']._serialized_end=1322
-  _globals['_LISTENGINESRESPONSE']._serialized_start=1324
-  _globals['_LISTENGINESRESPONSE']._serialized_end=1382
-  _globals['_STATUSREQUEST']._serialized_start=1384
-  _globals['_STATUSREQUEST']._serialized_end=1399
-  _globals['_STATUSRESPONSE']._serialized_start=1402
-  _globals['_STATUSRESPONSE']._serialized_end=2137
-  _globals['_CACHESERVICE']._serialized_start=2140
-  _globals['_CACHESERVICE']._serialized_end=2697
+  _globals['_LOOKUPRESPONSE']._serialized_end=656
+  _globals['_PREFETCHREQUEST']._serialized_start=659
+  _globals['_PREFETCHREQUEST']._serialized_end=874
+  _globals['_PREFETCHRESPONSE']._serialized_start=876
+  _globals['_PREFETCHRESPONSE']._serialized_end=990
+  _globals['_WATCHREQUEST']._serialized_start=992
+  _globals['_WATCHREQUEST']._serialized_end=1018
+  _globals['_WATCHRESPONSE']._serialized_start=1020
+  _globals['_WATCHRESPONSE']._serialized_end=1077
+  _globals['_CANCELREQUEST']._serialized_start=1079
+  _globals['_CANCELREQUEST']._serialized_end=1106
+  _globals['_CANCELRESPONSE']._serialized_start=1108
+  _globals['_CANCELRESPONSE']._serialized_end=1166
+  _globals['_RELEASEREQUEST']._serialized_start=1168
+  _globals['_RELEASEREQUEST']._serialized_end=1196
+  _globals['_RELEASERESPONSE']._serialized_start=1198
+  _globals['_RELEASERESPONSE']._serialized_end=1215
+  _globals['_ADVISEREQUEST']._serialized_start=1217
+  _globals['_ADVISEREQUEST']._serialized_end=1340
+  _globals['_ADVISERESPONSE']._serialized_start=1342
+  _globals['_ADVISERESPONSE']._serialized_end=1387
+  _globals['_LISTENGINESREQUEST']._serialized_start=1389
+  _globals['_LISTENGINESREQUEST']._serialized_end=1409
+  _globals['_LISTENGINESRESPONSE']._serialized_start=1411
+  _globals['_LISTENGINESRESPONSE']._serialized_end=1469
+  _globals['_STATUSREQUEST']._serialized_start=1471
+  _globals['_STATUSREQUEST']._serialized_end=1486
+  _globals['_STATUSRESPONSE']._serialized_start=1489
+  _globals['_STATUSRESPONSE']._serialized_end=2224
+  _globals['_CACHESERVICE']._serialized_start=2227
+  _globals['_CACHESERVICE']._serialized_end=2784
 # @@protoc_insertion_point(module_scope)

@@ -44,20 +44,22 @@ class LookupRequest(_message.Message):
     def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("num_blocks", "host_blocks", "total_blocks", "block_size", "device_blocks", "disk_blocks")
+    __slots__ = ("num_blocks", "host_blocks", "total_blocks", "block_size", "device_blocks", "disk_blocks", "takes_packed_tokens")
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     num_blocks: int
     host_blocks: int
     total_blocks: int
     block_size: int
     device_blocks: int
     disk_blocks: int
-    def __init__(self, num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., device_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
+    takes_packed_tokens: bool
+    def __init__(self, num_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., block_size: _Optional[int] = ..., device_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ..., takes_packed_tokens: bool = ...) -> None: ...
 
 class PrefetchRequest(_message.Message):
     __slots__ = ("target", "prompt", "tier", "timeout_seconds", "priority", "wait", "id")
@@ -78,12 +80,14 @@ class PrefetchRequest(_message.Message):
     def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., tier: _Optional[_Union[_types_pb2.Tier, str]] = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., wait: bool = ..., id: _Optional[str] = ...) -> None: ...
 
 class PrefetchResponse(_message.Message):
-    __slots__ = ("state", "timeout_seconds")
+    __slots__ = ("state", "timeout_seconds", "takes_packed_tokens")
     STATE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     state: PrefetchState
     timeout_seconds: float
-    def __init__(self, state: _Optional[_Union[PrefetchState, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    takes_packed_tokens: bool
+    def __init__(self, state: _Optional[_Union[PrefetchState, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., takes_packed_tokens: bool = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ("id",)
@@ -130,8 +134,10 @@ class AdviseRequest(_message.Message):
     def __init__(self, target: _Optional[_Union[_types_pb2.Target, _Mapping]] = ..., prompt: _Optional[_Union[_types_pb2.Prompt, _Mapping]] = ..., advice: _Optional[_Union[_types_pb2.Advice, _Mapping]] = ...) -> None: ...
 
 class AdviseResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("takes_packed_tokens",)
+    TAKES_PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    takes_packed_tokens: bool
+    def __init__(self, takes_packed_tokens: bool = ...) -> None: ...
 
 class ListEnginesRequest(_message.Message):
     __slots__ = ()

@@ -79,21 +79,23 @@ class ServiceMessage(_message.Message):
     def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., fetched: _Optional[_Union[Fetched, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., end_order: _Optional[_Union[EndOrder, _Mapping]] = ..., clear_pool: _Optional[_Union[ClearPool, _Mapping]] = ..., rank_replaced: _Optional[_Union[RankReplaced, _Mapping]] = ..., tracked: _Optional[_Union[Tracked, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., count_device: _Optional[_Union[CountDevice, _Mapping]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("oldest_protocol", "protocol", "version", "boot_id", "arena_bytes")
+    __slots__ = ("oldest_protocol", "protocol", "version", "boot_id", "arena_bytes", "takes_packed_tokens")
     OLDEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     ARENA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     oldest_protocol: int
     protocol: int
     version: str
     boot_id: str
     arena_bytes: int
-    def __init__(self, oldest_protocol: _Optional[int] = ..., protocol: _Optional[int] = ..., version: _Optional[str] = ..., boot_id: _Optional[str] = ..., arena_bytes: _Optional[int] = ...) -> None: ...
+    takes_packed_tokens: bool
+    def __init__(self, oldest_protocol: _Optional[int] = ..., protocol: _Optional[int] = ..., version: _Optional[str] = ..., boot_id: _Optional[str] = ..., arena_bytes: _Optional[int] = ..., takes_packed_tokens: bool = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("protocol", "version", "engine", "rank", "num_ranks", "namespaces", "has_device_pool", "counts_device", "former_namespaces", "model_names", "tokenizer", "local_ranks", "answers_questions")
+    __slots__ = ("protocol", "version", "engine", "rank", "num_ranks", "namespaces", "has_device_pool", "counts_device", "former_namespaces", "model_names", "tokenizer", "local_ranks", "answers_questions", "takes_packed_tokens")
     class FormerNamespacesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +116,7 @@ class Attach(_message.Message):
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANKS_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     engine: str
@@ -127,7 +130,8 @@ class Attach(_message.Message):
     tokenizer: str
     local_ranks: _containers.RepeatedScalarFieldContainer[int]
     answers_questions: bool
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., engine: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[_types_pb2.Namespace, _Mapping]]] = ..., has_device_pool: bool = ..., counts_device: bool = ..., former_namespaces: _Optional[_Mapping[str, _types_pb2.Namespace]] = ..., model_names: _Optional[_Iterable[str]] = ..., tokenizer: _Optional[str] = ..., local_ranks: _Optional[_Iterable[int]] = ..., answers_questions: bool = ...) -> None: ...
+    takes_packed_tokens: bool
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., engine: _Optional[str] = ..., rank: _Optional[int] = ..., num_ranks: _Optional[int] = ..., namespaces: _Optional[_Iterable[_Union[_types_pb2.Namespace, _Mapping]]] = ..., has_device_pool: bool = ..., counts_device: bool = ..., former_namespaces: _Optional[_Mapping[str, _types_pb2.Namespace]] = ..., model_names: _Optional[_Iterable[str]] = ..., tokenizer: _Optional[str] = ..., local_ranks: _Optional[_Iterable[int]] = ..., answers_questions: bool = ..., takes_packed_tokens: bool = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("kind", "message")

@@ -101,7 +101,7 @@ class Recipe(_message.Message):
     def __init__(self, block_size: _Optional[int] = ..., algo: _Optional[str] = ..., seed: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("token_ids", "keys", "salt", "salted", "lora", "media", "recipe", "tenant")
+    __slots__ = ("token_ids", "keys", "salt", "salted", "lora", "media", "recipe", "tenant", "packed_token_ids")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +110,7 @@ class Prompt(_message.Message):
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    PACKED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     salt: str
@@ -118,7 +119,8 @@ class Prompt(_message.Message):
     media: _containers.RepeatedCompositeFieldContainer[Media]
     recipe: Recipe
     tenant: bytes
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[bytes]] = ..., salt: _Optional[str] = ..., salted: bool = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., tenant: _Optional[bytes] = ...) -> None: ...
+    packed_token_ids: bytes
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., keys: _Optional[_Iterable[bytes]] = ..., salt: _Optional[str] = ..., salted: bool = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., recipe: _Optional[_Union[Recipe, _Mapping]] = ..., tenant: _Optional[bytes] = ..., packed_token_ids: _Optional[bytes] = ...) -> None: ...
 
 class Advice(_message.Message):
     __slots__ = ("return_in_seconds", "retain_seconds", "never")

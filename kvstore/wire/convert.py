@@ -1,5 +1,7 @@
 """Between our values and protobuf's."""
 
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import grpc
@@ -7,11 +9,12 @@ from google.protobuf.message import Message
 
 from kvstore.core import errors
 from kvstore.core.advice import NEVER, Advice, Outlook, read_advice
-from kvstore.core.keys import BlockKeys, Recipe, Span, read_keys
+from kvstore.core.keys import BlockKeys, Recipe, Span, as_token_array, read_keys
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Hits
+from kvstore.core.sglang_keys import little_endian
 from kvstore.core.tenants import stated_tenant
 from kvstore.v1 import cache_pb2, session_pb2, types_pb2
 
@@ -74,9 +77,27 @@ def error_from_rpc(error: Any, address: str) -> Exception:
     return kind(details)
 
 
-def prompt_to_wire(prompt: Prompt) -> types_pb2.Prompt:
+def tokens_to_wire(token_ids: Iterable[int], packed: bool) -> dict[str, Any]:
+    """A Prompt's field for them. The first release does not know the packed one."""
+    tokens = as_token_array(token_ids)
+    if not packed:
+        return {"token_ids": tokens.tolist()}
+    return {"packed_token_ids": little_endian(tokens).tobytes()}
+
+
+def _tokens_from_wire(prompt: types_pb2.Prompt) -> Sequence[int]:
+    if not (packed := prompt.packed_token_ids):
+        return prompt.token_ids
+    if prompt.token_ids:
+        raise ValueError("send token_ids or packed_token_ids, and not both")
+    if len(packed) % 4:
+        raise ValueError(f"packed_token_ids has 4 bytes a token, so it cannot have {len(packed)}")
+    return little_endian(array("I", packed))
+
+
+def prompt_to_wire(prompt: Prompt, packed: bool) -> types_pb2.Prompt:
     return types_pb2.Prompt(
-        token_ids=prompt.token_ids,
+        **tokens_to_wire(prompt.token_ids, packed),
         keys=read_keys(prompt.keys)[0].keys,
         salt=prompt.salt,
         salted=prompt.salted,
@@ -89,7 +110,7 @@ def prompt_to_wire(prompt: Prompt) -> types_pb2.Prompt:
 def prompt_from_wire(prompt: types_pb2.Prompt) -> Prompt:
     keys, lora, recipe = prompt.keys[:], prompt.lora, prompt.recipe
     return Prompt(
-        token_ids=prompt.token_ids,
+        token_ids=_tokens_from_wire(prompt),
         keys=(
             BlockKeys(
                 keys, Recipe(recipe.block_size, recipe.algo, recipe.seed), prompt.salted, None

@@ -12,6 +12,7 @@ service:
   max_message_size: {format: size, max: 2147483647}
   max_pinned: {format: size, withinArena: true}
   max_prefetches: {format: count}
+  max_remembered_keys: {format: count}
   max_request_keys: {format: count}
   max_trace_size: {format: size}
   max_write_queue: {format: size, withinArena: true}

@@ -1,5 +1,7 @@
 """Lookups of a 32,768-token prompt, beside the bare calls that they rest on."""
 
+import random
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -31,7 +33,7 @@ class Lookups:
         self.store = stack.enter_context(TensorStore(spec, config, layers=layers, layout="bench"))
         self.client = stack.enter_context(AdminClient(self.store.address))
         stack.callback(self.client.clear, None, ["remote"])
-        self.tokens = {hit: [count, *range(16 * NUM_KEYS - 1)] for hit, count in HITS.items()}
+        self.tokens = {hit: _new_tokens(16 * NUM_KEYS) for hit in HITS}
         self.keys = {hit: self.store.keys(tokens) for hit, tokens in self.tokens.items()}
         for hit, count in HITS.items():
             self.store.save(self.keys[hit][:count], range(count))
@@ -48,6 +50,14 @@ class Lookups:
     def by_tokens(self, hit: str) -> None:
         """With the hashing, which an engine does anyway for its own cache."""
         _check(hit, self.store.lookup(self.store.keys(self.tokens[hit])).num_blocks)
+
+    def as_router(self, hit: str) -> float:
+        """Seconds for a call with tokens, of which those after the hit are new each time."""
+        stored = 16 * HITS[hit]
+        tokens = self.tokens[hit][:stored] + _new_tokens(16 * NUM_KEYS - stored)
+        started = time.perf_counter()
+        _check(hit, self.client.lookup(tokens, engine=self.store.name).num_blocks)
+        return time.perf_counter() - started
 
     def with_pinning(self, hit: str) -> None:
         with self.store.prefetch(self.keys[hit]).result() as pinned:
@@ -83,6 +93,10 @@ def in_redis(stack: ExitStack, settings: dict[str, str]) -> list[Comparison]:
         )
         for hit, keys in lookups.keys.items()
     ]
+
+
+def _new_tokens(count: int) -> list[int]:
+    return random.choices(range(128_000), k=count)
 
 
 def _check(hit: str, found: int) -> None:
