@@ -5,7 +5,7 @@ They go through ctypes, which releases the GIL, to the same library that torch h
 
 import ctypes
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
@@ -130,6 +130,16 @@ def gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return None
     return _open(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def pci_addresses(indices: Iterable[int]) -> list[str]:
+    """Linux's names for these GPUs. Empty with an older torch, which does not tell."""
+    gpus: list[Any] = [torch.cuda.get_device_properties(index) for index in indices]
+    return [
+        f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+        for gpu in gpus
+        if hasattr(gpu, "pci_bus_id")
+    ]
 
 
 @cache

@@ -44,6 +44,15 @@ def addresses(value: Any) -> tuple[str, ...]:
     return tuple(map(_address, value if isinstance(value, list | tuple) else str(value).split(",")))
 
 
+def numa_nodes(value: Any) -> str:
+    parts = value if isinstance(value, list | tuple) else [value]
+    text = ",".join(map(str, parts)).strip().lower()
+    span = "[0-9]{1,4}(-[0-9]{1,4})?"
+    if not re.fullmatch(f"auto|all|inherit|{span}(,{span})*", text):
+        raise ValueError(f"{value!r} is not auto, all, inherit, or nodes such as 0 or 0,2-3")
+    return text
+
+
 def folders(value: Any) -> tuple[Path, ...]:
     """In text, a comma, a colon or a space parts two folders only if the second is absolute."""
     texts: list[str] = []

@@ -16,6 +16,7 @@ from kvstore.config.fields import (
     for_engine,
     for_service,
     matching,
+    numa_nodes,
     one_of,
     setting,
 )
@@ -47,6 +48,9 @@ class HostSettings(BaseModel):
     host_memory: Size | None = for_service(None, "The arena's size. `serve` defaults to 1 GiB.")
     host_memory_ratio: Annotated[float, Field(gt=0)] | None = for_engine(
         None, "A private service's arena, as a multiple of the device pool. Defaults to 2."
+    )
+    host_numa_nodes: Annotated[str, BeforeValidator(numa_nodes)] = for_service(
+        "auto", "The arena's NUMA nodes: `auto` for the GPUs', `all`, `inherit`, or a list."
     )
     eviction_policy: Annotated[str, one_of(POLICIES)] = for_service(
         "default", "`default` learns which chains come back. `lru` is the other."

@@ -1,13 +1,18 @@
 """The host arena: anonymous shared memory, which ends with the last process that maps it."""
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from kvstore.core import numa
 from kvstore.core.errors import ConfigError
 from kvstore.core.text import format_size
 
@@ -15,24 +20,37 @@ from kvstore.core.text import format_size
 _MAP_FIXED, _PROT_NONE, _MADV_COLLAPSE = 0x10, 0, 25
 _HUGE_PAGE = 2 << 20
 
-_libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc_mmap = _libc.mmap
 _libc_mmap.restype = ctypes.c_void_p
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 # The arenas that this process has mapped, and where.
 _addresses: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
 
 
-def create_arena(size: int) -> int:
-    """A descriptor for `size` bytes."""
+class Location(NamedTuple):
+    """Where the kernel has put an arena. `bytes_by_node` is empty if it does not say."""
+
+    bytes_by_node: dict[int, int]
+    huge_page_bytes: int
+
+
+def create_arena(size: int, nodes: Sequence[int] = ()) -> int:
+    """A descriptor for `size` bytes, which lie on these NUMA nodes in turn, 2 MiB at a time."""
     if sys.platform != "linux":
         raise ConfigError("kvstore's service runs only on Linux")
     descriptor = os.memfd_create("kvstore-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(descriptor, size)
-        with suppress(OSError):  # The kernel is older than 6.1, or has no more of them.
-            _allocate_huge_pages(descriptor, size - size % _HUGE_PAGE)
         # Allocated now, so that a shortage is an error here and not a SIGBUS later.
-        os.posix_fallocate(descriptor, 0, size)
+        with map_arena(descriptor, size, populate=False) as memory:
+            offsets = range(0, size, _HUGE_PAGE)
+            if not nodes:
+                _allocate(descriptor, memory, offsets)
+            for turn, node in enumerate(nodes):
+                with numa.allocating_from(node, _addresses[memory], size):
+                    _allocate(descriptor, memory, offsets[turn :: len(nodes)])
     except OSError as error:
         os.close(descriptor)
         raise ConfigError(f"host_memory: no {format_size(size)}: {error.strerror}") from None
@@ -48,7 +66,7 @@ def map_arena(descriptor: int, size: int, populate: bool = True) -> mmap.mmap:
     """
     # Mapped over a placeholder, because mmap.mmap would keep a copy of the descriptor that a
     # forked child could not find and close.
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory = _placeholder(size)
     address = _addresses[memory] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
     _map_over(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
@@ -56,17 +74,52 @@ def map_arena(descriptor: int, size: int, populate: bool = True) -> mmap.mmap:
     return memory
 
 
-def _allocate_huge_pages(descriptor: int, size: int) -> None:
-    """A drive moves a huge page as one piece, and an engine maps it at once.
+def locate_arena(memory: mmap.mmap) -> Location:
+    """`memory` is a populated mapping from `map_arena`."""
+    address, huge_page_bytes = _addresses[memory], 0
+    with suppress(OSError, IndexError):
+        ours = Path("/proc/self/smaps").read_bytes().split(b"\n%08x-" % address)[1]
+        huge_page_bytes = int(ours.split(b"ShmemPmdMapped:")[1].split()[0]) << 10
+    return Location(numa.bytes_by_node(address), huge_page_bytes)
 
-    Most systems give shared memory none unless asked. Each grows from one small page.
+
+def _allocate(descriptor: int, memory: mmap.mmap, offsets: range) -> None:
+    """2 MiB at each offset, as a huge page if it can: a drive moves one as one piece.
+
+    Most systems give shared memory none unless asked. Each grows from one small page, and on
+    that page's NUMA node. The kernel's own interleaving would put all of those on one node.
     """
-    if not size:
-        return
-    with map_arena(descriptor, size, populate=False) as memory:
-        for offset in range(0, size, _HUGE_PAGE):
+    has_huge_pages = True
+    for offset in offsets:
+        length = min(_HUGE_PAGE, len(memory) - offset)
+        if has_huge_pages and length == _HUGE_PAGE:
             os.posix_fallocate(descriptor, offset, 1)
-            memory.madvise(_MADV_COLLAPSE, offset, _HUGE_PAGE)
+            try:
+                memory.madvise(_MADV_COLLAPSE, offset, length)
+                continue
+            except OSError as error:
+                # Any other error means a kernel older than 6.1, or that it has no more of them.
+                has_huge_pages = error.errno == errno.EAGAIN
+        os.posix_fallocate(descriptor, offset, length)
+
+
+def _placeholder(size: int) -> mmap.mmap:
+    """Starts on a huge page's boundary if it can, since only then are huge pages mapped whole.
+
+    mmap.mmap takes no address, so this leaves it an aligned hole of just its size.
+    """
+    flags, room = mmap.MAP_PRIVATE | mmap.MAP_ANON, size + 2 * _HUGE_PAGE
+    start = _libc_mmap(None, room, _PROT_NONE, flags, -1, 0)
+    if start == ctypes.c_void_p(-1).value:
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    first = start + _HUGE_PAGE - start % _HUGE_PAGE
+    end = first + size + -size % mmap.PAGESIZE
+    _libc.munmap(first, size)
+    try:
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    finally:
+        _libc.munmap(start, first - start)
+        _libc.munmap(end, start + room - end)
 
 
 def _map_over(address: int, size: int, protection: int, flags: int, descriptor: int) -> None:

@@ -28,6 +28,7 @@ from kvstore.engine.erasures import Erasures
 from kvstore.engine.forks import watch_forks
 from kvstore.engine.groups import Group
 from kvstore.engine.private_service import PrivateService
+from kvstore_kernels.gpu import pci_addresses
 from kvstore_kernels.host_buffer import HostBuffer
 from kvstore_workers.device_copy import CopyLoop
 from kvstore_workers.interrupts import SafeCondition, uninterrupted
@@ -62,7 +63,11 @@ def choose_service(
         return Address.parse(config.service)
     if num_ranks > 1:
         raise ConfigError("an engine's ranks share one service: run `kvstore serve`, set service")
-    return PrivateService(config, private_host_memory(config, sum(g.pool_bytes for g in groups)))
+    size = private_host_memory(config, sum(group.pool_bytes for group in groups))
+    device = groups[0].mover.pages.device
+    return PrivateService(
+        config, size, pci_addresses([device.index] if device.type == "cuda" else [])
+    )
 
 
 class Core:

@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from kvstore.config import CacheConfig, private_host_memory
 from kvstore.core.address import Address
 from kvstore.core.errors import UnavailableError
 from kvstore.engine.groups import Group
 from kvstore.engine.private_service import PrivateService
+from kvstore_kernels.gpu import pci_addresses
 
 
 class Machine(NamedTuple):
@@ -54,7 +57,7 @@ def service_of(
     try:
         if rank == machine.ranks[0]:
             size = private_host_memory(config, len(machine.ranks) * pool_bytes, max(replicas, 1))
-            own = PrivateService(config, size)
+            own = PrivateService(config, size, _gpus_of(machine))
             own.ensure_running()
             running = own.address
     finally:  # The others are waiting for us.
@@ -64,3 +67,13 @@ def service_of(
     if not address:
         raise UnavailableError(f"the private service did not start: see rank {machine.ranks[0]}")
     return own or address
+
+
+def _gpus_of(machine: Machine) -> list[str]:
+    """The GPUs that its ranks may be using, or none if this rank cannot see them all."""
+    if not torch.cuda.is_initialized() or torch.cuda.device_count() < len(machine.ranks):
+        return []
+    is_alone = len(machine.ranks) == 1
+    return pci_addresses(
+        [torch.cuda.current_device()] if is_alone else range(torch.cuda.device_count())
+    )

@@ -7,16 +7,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 
 from kvstore.config import CacheConfig, settings_of
 from kvstore.core.address import MAX_SOCKET_PATH, Address
 from kvstore.core.errors import ConfigError, UnavailableError
+from kvstore.core.numa import choose_nodes, format_list
 
 
 class PrivateService:
-    def __init__(self, config: CacheConfig, host_memory: int) -> None:
-        """Call `ensure_running` to start it."""
+    def __init__(self, config: CacheConfig, host_memory: int, gpus: Sequence[str] = ()) -> None:
+        """Call `ensure_running` to start it. `gpus` are the engine's, by their PCI addresses."""
+        nodes = format_list(choose_nodes(config.host_numa_nodes, host_memory, gpus)) or "inherit"
         short_enough = len(os.fsencode(tempfile.gettempdir())) < MAX_SOCKET_PATH - 32
         self._directory = tempfile.mkdtemp(prefix="kvstore-", dir=None if short_enough else "/tmp")
         self.address = Address(path=os.path.join(self._directory, "kvstore.sock"))
@@ -28,6 +31,7 @@ class PrivateService:
             {"log_level": "warning"}
             | config.model_dump(mode="json", include=given)
             | {"host_memory": host_memory, "listen": [str(self.address), *config.listen]}
+            | {"host_numa_nodes": nodes}
         )
         self._process: subprocess.Popen[bytes] | None = None
 

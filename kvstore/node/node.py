@@ -16,6 +16,7 @@ from kvstore.core.keys import Span
 from kvstore.core.memory import check_budget
 from kvstore.core.mode import Mode
 from kvstore.core.namespace import Namespace
+from kvstore.core.numa import choose_nodes
 from kvstore.core.session import Hits
 from kvstore.core.stats import Stats
 from kvstore.core.text import format_size
@@ -52,6 +53,7 @@ class Node:
     ) -> None:
         size = config.host_memory or DEFAULT_HOST_MEMORY
         check_budget(size)
+        self.numa_nodes = choose_nodes(config.host_numa_nodes, size)
         self.config = config
         self.boot_id = secrets.token_hex(8)
         self.started = time.monotonic()
@@ -65,7 +67,9 @@ class Node:
         self.before_exit: list[Callable[[], Awaitable[None]]] = []
         self._recorder = config.trace_file and Recorder(config.trace_file, config.max_trace_size)
         self.lower = open_lower(config, stats)
-        self.host = HostTier(size, stats, config.eviction_policy, quotas_of(config))
+        self.host = HostTier(
+            size, stats, config.eviction_policy, quotas_of(config), self.numa_nodes
+        )
         cap = config.max_write_queue or size // 4
         self.writer = (
             Writers(

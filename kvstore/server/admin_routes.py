@@ -96,6 +96,7 @@ class AdminRoutes:
     async def Diagnose(self, request: pb.DiagnoseRequest, _: Any) -> pb.DiagnoseResponse:
         node = self._node
         checks = await asyncio.to_thread(doctor.diagnose, node.config, is_serving=True)
+        checks.append(doctor.check_arena(node.host.size, node.numa_nodes, node.host.location))
         advice = "" if node.mode is Mode.ON else "Run `kvstore mode on` when the incident is over."
         checks.append(result("mode", node.mode.value, advice))
         for engine in node.engines.by_name.values():

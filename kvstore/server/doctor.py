@@ -1,12 +1,15 @@
 """Checks of a service's surroundings, each with what to do about it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
 from kvstore.core.address import Address
+from kvstore.core.arena import Location
 from kvstore.core.checks import Check, result
 from kvstore.core.errors import ConfigError
 from kvstore.core.memory import check_budget, memory_limit
+from kvstore.core.numa import choose_nodes, format_list
 from kvstore.core.stats import NO_ROOM
 from kvstore.core.text import format_size
 from kvstore.tiers.lower import check_lower_tiers
@@ -14,7 +17,24 @@ from kvstore.tiers.lower import check_lower_tiers
 
 def diagnose(config: CacheConfig, is_serving: bool = False) -> list[Check]:
     """It blocks while it tries the lower tiers."""
-    return [_check_config(config), _check_memory(config), *check_lower_tiers(config, is_serving)]
+    checks = [_check_config(config), _check_memory(config)]
+    if not is_serving:
+        checks.append(_check_numa_nodes(config))
+    return [*checks, *check_lower_tiers(config, is_serving)]
+
+
+def check_arena(size: int, nodes: Sequence[int], location: Location) -> Check:
+    """Where a running service's arena lies, against the `nodes` that it asked for."""
+    placed = location.bytes_by_node
+    places = [f"{format_size(each)} on NUMA node {node}" for node, each in sorted(placed.items())]
+    finding = ", ".join([*places, f"{location.huge_page_bytes / size:.0%} in huge pages"])
+    short = [node for node in nodes if placed and placed.get(node, 0) < 0.9 * size / len(nodes)]
+    advice = (
+        f"Node {format_list(short)} was to hold more, so copies to GPUs may be slow. Free its"
+        " memory and page cache, or give a container some of its CPUs or SYS_NICE, and restart."
+        " Or change host_numa_nodes."
+    )
+    return result("arena", finding, advice if short else "")
 
 
 def check_disk_traffic(disk: dict[str, Any]) -> list[Check]:
@@ -52,6 +72,15 @@ def _check_config(config: CacheConfig) -> Check:
         finding = f"{exposed[0]} may be used without a token"
         return result("config", finding, "Set token files, and drop allow_unauthenticated.")
     return result("config", "the settings are valid")
+
+
+def _check_numa_nodes(config: CacheConfig) -> Check:
+    try:
+        nodes = choose_nodes(config.host_numa_nodes, config.host_memory or DEFAULT_HOST_MEMORY)
+    except ConfigError as error:
+        return result("arena", str(error), "Change host_numa_nodes.", "error")
+    place = f"on NUMA node {format_list(nodes)}" if nodes else "where the kernel puts it"
+    return result("arena", f"it would lie {place}")
 
 
 def _check_memory(config: CacheConfig) -> Check:

@@ -29,6 +29,7 @@ from kvstore.server.access import Access, Right, server_credentials
 from kvstore.server.admin_routes import AdminRoutes
 from kvstore.server.block_routes import BlockRoutes
 from kvstore.server.cache_routes import CacheRoutes
+from kvstore.server.doctor import check_arena
 from kvstore.server.logs import configure_logging
 from kvstore.server.metrics import serve_metrics
 from kvstore.server.routes import add_service
@@ -124,6 +125,11 @@ async def _serve(
             serve_metrics(node, Address.parse(config.metrics_listen), problem)
         gc.freeze()
         log.info("ready on %s, with %s", ", ".join(bound), format_size(node.host.size))
+        arena = check_arena(node.host.size, node.numa_nodes, node.host.location)
+        if arena["advice"]:
+            log.warning("the arena has %(finding)s. %(advice)s", arena)
+        else:
+            log.info("the arena has %(finding)s", arena)
         if config.disk_size:
             folders = ", ".join(map(str, config.disk_path))
             log.info("the disk tier takes up to %s in %s", format_size(config.disk_size), folders)

@@ -23,6 +23,7 @@ SAMPLES = [
     *("25h", "1d", "11574d", "11575d", "1w", "1h30m", "5sec", "ms"),
     *("true", "No", "ON", "off", "y", "f", "yes", "t", "n", "maybe"),
     *("plain", "JSON", "debug", "info", " warning", "error", "warn", "critical", *POLICIES),
+    *("auto", "All", "inherit", "0-1", "0,2-3", "0-", "0,", "12345"),
     *("banana", "a b", "{a}", "a:b/é#'\"", "x" * 128, "x" * 129),
 ]
 

@@ -1,6 +1,7 @@
 """The arena's memory, with huge pages and without."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -19,3 +20,29 @@ def test_it_has_its_exact_size_and_all_its_pages(cleanup, monkeypatch, size, adv
     with arena.map_arena(descriptor, size) as one, arena.map_arena(descriptor, size) as other:
         one[-1] = 7
         assert other[:] == bytes(size - 1) + b"\x07"
+
+
+def _huge_page_bytes(cleanup, size):
+    cleanup.callback(os.close, descriptor := arena.create_arena(size))
+    with arena.map_arena(descriptor, size) as memory:
+        return arena.locate_arena(memory).huge_page_bytes
+
+
+def test_a_size_that_is_no_multiple_of_a_huge_page_gets_them_too(cleanup):
+    if _huge_page_bytes(cleanup, 32 << 20) < 32 << 20:
+        pytest.skip("this kernel gives shared memory no huge pages, or has none left")
+    assert _huge_page_bytes(cleanup, (33 << 20) + 64) == 32 << 20
+
+
+def test_without_huge_pages_none_are_reported(cleanup):
+    assert _huge_page_bytes(cleanup, 1 << 20) == 0
+
+
+def test_mapping_it_leaves_no_address_space_behind(cleanup):
+    def reserved():
+        return Path("/proc/self/maps").read_text().count(" ---p ")
+
+    cleanup.callback(os.close, descriptor := arena.create_arena(size := (3 << 20) + 64))
+    before = reserved()
+    with arena.map_arena(descriptor, size):
+        assert reserved() <= before

@@ -7,6 +7,7 @@ service:
   disk_timeout: {format: duration, max: 86400}
   eviction_policy: {format: choice, of: [default, lru]}
   hint_ttl: {format: duration, max: 86400}
+  host_numa_nodes: {format: nodes}
   log_format: {format: choice, of: [plain, json]}
   log_level: {format: choice, of: [debug, info, warning, error]}
   max_message_size: {format: size, max: 2147483647}

@@ -42,6 +42,8 @@
 {{- if not (regexMatch `^(true|false|yes|no|on|off|[tfyn01])$` (lower $text)) }}true or false{{ end -}}
 {{- else if eq $rule.format "prefix" -}}
 {{- if not (regexMatch `^[^{}\x00-\x20]{1,128}$` $text) }}1 to 128 characters without spaces or braces{{ end -}}
+{{- else if eq $rule.format "nodes" -}}
+{{- if not (regexMatch `^(auto|all|inherit|[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*)$` (lower $text)) }}auto, all, inherit, or nodes such as 0 or 0,2-3{{ end -}}
 {{- else if ne $rule.format "path" -}}
 {{- $found := include "kvstore.setting.number" (list $rule.format $text) -}}
 {{- $number := float64 $found -}}

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from kvstore.core.arena import create_arena, map_arena
+from kvstore.core.arena import create_arena, locate_arena, map_arena
 from kvstore.core.extents import Extents
 from kvstore.core.index import Block, Index, Table
 from kvstore.core.namespace import Namespace
@@ -47,11 +47,17 @@ class _Places:
 
 class HostTier:
     def __init__(
-        self, size: int, stats: Stats, policy: str = "default", quotas: Quotas | None = None
+        self,
+        size: int,
+        stats: Stats,
+        policy: str = "default",
+        quotas: Quotas | None = None,
+        numa_nodes: Sequence[int] = (),
     ) -> None:
         self.size = size
-        self.descriptor = create_arena(size)
-        self._memory = memoryview(map_arena(self.descriptor, size))
+        self.descriptor = create_arena(size, numa_nodes)
+        memory = map_arena(self.descriptor, size)
+        self._memory, self.location = memoryview(memory), locate_arena(memory)
         self._stats = stats
         self._extents = Extents(size)
         self._places = _Places()
