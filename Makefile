@@ -7,6 +7,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
 .PHONY: bench-lookups
 .PHONY: bench-quotas test-sglang bench-sglang bench-agents bench-disk bench-quantized-vllm
+.PHONY: bench-redis-memory
 
 demo: .venv/ready
 	@$(BIN)/kvstore demo $(ARGS)
@@ -62,6 +63,10 @@ bench-disk: .venv/ready
 
 bench-scaling: .venv/ready redis
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+bench-redis-memory: .venv/ready redis
+	@scripts/install-tool valkey-server
+	$(BIN)/python benchmarks/redis_memory.py $(ARGS)
 
 bench-fleets: .venv/ready redis
 	PYTHONPATH=tests $(BIN)/python benchmarks/fleets.py $(ARGS)

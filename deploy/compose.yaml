@@ -8,7 +8,7 @@ services:
     image: valkey/valkey:9.1-alpine
     command:
       [valkey-server, --port, "6379", --bind, 0.0.0.0, --save, "", --maxmemory, 2gb,
-       --maxmemory-policy, allkeys-lru, --maxmemory-samples, "10", --protected-mode, "no"]
+       --maxmemory-policy, allkeys-lru, --maxmemory-samples, "64", --protected-mode, "no"]
 
   kvstore:
     build: {context: .., dockerfile: deploy/Dockerfile}

@@ -35,6 +35,14 @@ def scratch(cleanup):
     return Path(path)
 
 
+@pytest.fixture(params=["redis-server", "valkey-server"])
+def either_product(request, monkeypatch):
+    """Name it before any fixture that starts a server."""
+    if not (program := shutil.which(request.param)):
+        pytest.skip(f"{request.param} is not installed")
+    monkeypatch.setattr("support.servers.find_redis", lambda: program)
+
+
 @pytest.fixture
 def start_redis(cleanup, scratch):
     return lambda *settings: cleanup.enter_context(RedisServer(scratch, *settings))

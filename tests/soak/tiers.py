@@ -24,8 +24,8 @@ _QUICK_MS, _SLOW_MS = 1000, 15_000
 
 def some_keys(client, rng, count):
     """Keys of blocks' values. Split blocks are few, so some are added on purpose."""
-    keys = sorted(client.keys("kvstore:v1:*:[01]"))
-    second_parts = [key for key in keys if key.endswith(b":1")]
+    keys = sorted(client.keys("kvstore:v1:*}:*[01]"))
+    second_parts = [key for key in keys if key.endswith(b"1")]
     split = rng.sample(second_parts, min(len(second_parts), 3))
     chosen = rng.sample(keys, min(len(keys), count))
     return list(dict.fromkeys(chosen + [key[:-1] + rng.choice((b"0", b"1")) for key in split]))

@@ -11,7 +11,7 @@ SPEC = kvstore.KVSpec(
     model="org/tiny", revision="r1", num_layers=2, num_kv_heads=2, head_dim=32, dtype="float16"
 )
 BLOCK_BYTES = 8192
-# 5 MiB a block, so two values.
+# 5 MiB a block, so three values.
 LARGE = dataclasses.replace(SPEC, num_layers=20, num_kv_heads=32, head_dim=128)
 
 

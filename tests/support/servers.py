@@ -78,7 +78,16 @@ class RedisServer(Process):
         self.process = start_redis(find_redis(), self.port, str(self.directory), *self.settings)
 
     def key(self, store, key, part=0):
+        """For a small block, or else give the part's label."""
         return f"kvstore:v1:{store.namespace}:{{{key.hex()}}}:{part}"
+
+    def first_parts(self):
+        """The Redis key of each block's first value, whatever its cut."""
+        return [key for label in ("0", "00") for key in self.client.keys(f"kvstore:*}}:{label}")]
+
+    def lose(self, namespace_id, key):
+        name = f"kvstore:v1:{namespace_id}:{{{key.hex()}}}"
+        assert self.client.delete(f"{name}:0", f"{name}:00")
 
     def __exit__(self, *_):
         self.client.close()

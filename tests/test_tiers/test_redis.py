@@ -108,8 +108,8 @@ def test_large_blocks_are_split_and_never_mixed_between_writers(open_store, star
     store = open_store(service, LARGE, blocks=2)
     keys = store.keys(tokens(2))
     leave_in_redis(store, service, keys)
-    parts = [redis.key(store, keys[1], part) for part in (0, 1)]
-    assert max(map(redis.client.strlen, parts)) < 4 << 20
+    parts = [redis.key(store, keys[1], part) for part in ("00", "01", "02")]
+    assert [redis.client.strlen(part) - 48 for part in parts] == [4_194_048, 1_048_320, 512]
     assert fetch(store, keys).from_remote == 2
     first_writers = redis.client.getdel(parts[1])
     wipe(store)
@@ -118,6 +118,9 @@ def test_large_blocks_are_split_and_never_mixed_between_writers(open_store, star
     leave_in_redis(store, service, keys)
     redis.client.set(parts[1], first_writers)
     assert outcome(store, keys) == (1, "miss")
+    # Two nodes can save one block at once, and that is no reason for an alert.
+    wait_until(lambda: not redis.client.exists(*parts))
+    assert service.status()["redis"]["checksum_failures"] == 0
 
 
 def test_overlapping_prefetches_fetch_a_block_once(open_store, start_service, redis, proxy):

@@ -1,7 +1,6 @@
 """`kvstore doctor` against real servers that are set up well and badly."""
 
 import re
-import shutil
 
 import pytest
 
@@ -16,13 +15,6 @@ TRIAL = "redis read and write"
 ACL_LINES = re.findall(
     r"ACL SETUSER kvstore (?:on >PASSWORD )?(.*)", (ROOT / "docs/redis.md").read_text()
 )
-
-
-@pytest.fixture(params=["redis-server", "valkey-server"])
-def either_product(request, monkeypatch):
-    if not (program := shutil.which(request.param)):
-        pytest.skip(f"{request.param} is not installed")
-    monkeypatch.setattr("support.servers.find_redis", lambda: program)
 
 
 def diagnose(url, **settings):

@@ -78,7 +78,7 @@ def damaged(rng, data):
 
 def stored_values(writer=b"w" * 16):
     names = value.value_names(_NAMESPACE.id, _KEYS, 2)
-    payloads = [part for block in _BLOCKS for part in value.split(memoryview(block))]
+    payloads = [part for block in _BLOCKS for part in value.cuts_of(96)[0].split(memoryview(block))]
     return [
         value.make_header(name, at % 2, writer, payload) + payload
         for at, (name, payload) in enumerate(zip(names, payloads, strict=True))
@@ -180,18 +180,20 @@ def lookups_and_writes_take_any_replies(rng):
     streams = [damaged(rng, b":1\r\n" * count) for count in (6, 2, 2)]
     with scripted_cluster(rng, streams) as (blocks, server):
         assert 0 <= blocks.count_leading(server, _NAMESPACE, _KEYS) <= len(_KEYS)
-    with scripted_cluster(rng, [b":0\r\n" * 6, *streams]) as (blocks, server):
+    with scripted_cluster(rng, [b":0\r\n" * 6 + streams[0], *streams]) as (blocks, server):
         blocks.write(server, _NAMESPACE, _KEYS, list(map(memoryview, _BLOCKS)))
+    with scripted_cluster(rng, [damaged(rng, b":1\r\n" * 6 + b":2\r\n" * 70)]) as (blocks, server):
+        assert 0 <= blocks.count_leading(server, _NAMESPACE, _KEYS[:1] * 70) <= 70
     with scripted_cluster(rng, [any_reply(rng)]) as (blocks, server):
         blocks.probe(server)
 
 
-def flags_and_errors_keep_their_places(rng):
-    sent = rng.choices([b":0", b":1", b"-", b"-1", b"-ERR 0"], k=rng.randrange(9))
+def counts_and_errors_keep_their_places(rng):
+    sent = rng.choices([b":0", b":1", b":9", b":128", b"-", b"-1", b"-ERR 0"], k=rng.randrange(9))
     wire = Wire(Script(rng, b"".join(line + b"\r\n" for line in sent)), timeout=60)
-    flags, errors = wire.flags(len(sent))
+    counts, errors = wire.counts(len(sent))
     wire.finish()
-    assert flags == [line == b":1" for line in sent]
+    assert counts == [int(line[1:]) if line[:1] == b":" else 0 for line in sent]
     assert list(errors) == [at for at, line in enumerate(sent) if line.startswith(b"-")]
 
 
@@ -213,7 +215,7 @@ _FUZZERS = [
     a_damaged_stream_gives_no_wrong_block,
     redirects_end,
     lookups_and_writes_take_any_replies,
-    flags_and_errors_keep_their_places,
+    counts_and_errors_keep_their_places,
     any_list_of_slots_gives_a_topology_or_an_outage,
 ]
 

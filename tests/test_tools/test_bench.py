@@ -21,6 +21,7 @@ def test_it_measures_every_path_and_leaves_a_users_redis_as_it_was(redis):
     on_a_gpu = " ".join(_copy_summary(result | {"gpu": "H100"}))
     assert f"loads {rows['host to device']['ratio']:.2f}x" in on_a_gpu
     assert {"Redis to device", "device to Redis", "host to device", "device to host"} <= rows.keys()
+    assert {"Redis to host", "verify in Redis"} <= rows.keys()
     assert redis.client.keys() == [b"theirs"]
 
 

@@ -40,7 +40,7 @@ spec:
               digest=$(printf %s "$password" | sha256sum | cut -c -64)
               exec valkey-server --port 6379 --bind {{ eq .Values.bindAddress "[::]" | ternary "0.0.0.0 ::" "0.0.0.0" }} \
                 --save '' --maxmemory {{ $data }}mb --maxmemory-policy allkeys-lru \
-                --maxmemory-samples 10 \
+                --maxmemory-samples 64 \
                 --user default on "#$digest" '~*' +@all
           {{- if or $valkey.env $valkey.envFrom }}{{ include "kvstore.env" (list "" $valkey) | nindent 10 }}{{ end }}
           ports:

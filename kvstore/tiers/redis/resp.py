@@ -17,6 +17,8 @@ _MAX_BUFFERS = 1024  # IOV_MAX
 _MAX_VALUE = 512 << 20
 # In place of a length, for a key that holds a list or the like.
 NOT_A_VALUE = -1
+_DIGITS_TO_ZERO = bytes.maketrans(b"0123456789", b"0" * 10)
+_DIGITS_TO_NUMBERS = bytes.maketrans(b"0123456789", bytes(range(10)))
 
 
 class ProtocolError(ConnectionError):
@@ -102,28 +104,26 @@ class Wire:
             raise ReplyError(line[1:400].decode(errors="replace"))
         return line
 
-    def flag(self) -> bool:
-        """A reply that is 0 or 1."""
-        if (line := self.status()) not in (b":0", b":1"):
-            raise ProtocolError("Redis sent something other than 0 or 1")
-        return line == b":1"
+    def count(self) -> int:
+        """A reply that is a whole number."""
+        return _number(self.status(), b":", "a count")
 
-    def flags(self, count: int) -> tuple[list[bool], dict[int, ReplyError]]:
-        """`count` such replies, and the errors among them by position."""
+    def counts(self, replies: int) -> tuple[list[int], dict[int, ReplyError]]:
+        """So many such replies, and the errors among them by position. An error's count is 0."""
         deadline = self._new_deadline()
-        while len(self._unread) < 4 * count and b"-" not in self._unread:
-            self._fill(4 * count - len(self._unread), deadline)
-        replies = bytes(self._unread[: 4 * count])
-        if replies.replace(b"1", b"0") == b":0\r\n" * count:
-            del self._unread[: 4 * count]
-            return [digit == 0x31 for digit in replies[1::4]], {}
-        flags, errors = [False] * count, {}
-        for position in range(count):
+        while len(self._unread) < 4 * replies and b"-" not in self._unread:
+            self._fill(max(4 * replies, 4096), deadline)
+        lines = bytes(self._unread[: 4 * replies])
+        if lines.translate(_DIGITS_TO_ZERO) == b":0\r\n" * replies:
+            del self._unread[: 4 * replies]
+            return list(lines[1::4].translate(_DIGITS_TO_NUMBERS)), {}
+        counts, errors = [0] * replies, {}
+        for position in range(replies):
             try:
-                flags[position] = self.flag()
+                counts[position] = self.count()
             except ReplyError as error:
                 errors[position] = error.with_traceback(None)
-        return flags, errors
+        return counts, errors
 
     def value_length(self) -> int | None:
         """The start of a GET's reply. None if there is no such key."""
@@ -133,12 +133,7 @@ class Wire:
             if str(error).startswith("WRONGTYPE"):
                 return NOT_A_VALUE
             raise
-        if line == b"$-1":
-            return None
-        digits = line[1:]
-        if not (line[:1] == b"$" and digits.isdigit() and len(digits) < 12):
-            raise ProtocolError("Redis sent something other than a value")
-        return int(digits)
+        return None if line == b"$-1" else _number(line, b"$", "a value")
 
     def value_into(self, *targets: memoryview) -> None:
         """The rest of a GET's reply, which must be as long as the targets together."""
@@ -181,6 +176,12 @@ class Wire:
         if not data:
             raise ConnectionError("Redis closed the connection")
         self._unread += data
+
+
+def _number(line: bytes, mark: bytes, expected: str) -> int:
+    if not (line[:1] == mark and line[1:].isdigit() and len(line) <= 12):
+        raise ProtocolError(f"Redis sent something other than {expected}")
+    return int(line[1:])
 
 
 def _check(deadline: float) -> None:

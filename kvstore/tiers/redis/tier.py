@@ -19,18 +19,18 @@ from kvstore.core.stats import REDIS_FAILED, Stats
 from kvstore.core.tenants import Ruling
 from kvstore.core.tiers import Board, Interrupt, Judge, Outgoing, Straggler, serve_all
 from kvstore.core.turns import Place
+from kvstore.tiers.redis.blocks import LEAST_IN_FLIGHT
 from kvstore.tiers.redis.board import RedisBoard
 from kvstore.tiers.redis.census import Census, Tally
 from kvstore.tiers.redis.fleet import Fleet
 from kvstore.tiers.redis.resp import ReplyError, command
 from kvstore.tiers.redis.server import Purpose, Server
+from kvstore.tiers.redis.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
 KEYS_A_CALL = 4096
-_VALUES_VERIFIED_A_CALL = 32
 _MOST_SWEEPS = 3
-LEAST_IN_FLIGHT = 6 << 20
 BYTES_A_SECOND = 3e9
 # Redis may evict a namespace's description, so one that is in use is written again this often.
 _DESCRIBE_SECONDS = 5.0
@@ -167,15 +167,16 @@ class RedisTier(Fleet):
         return {name: tally.as_fields() for name, tally in totals.items()}, is_estimate
 
     async def verify(self, namespace_id: str | None, drop: bool) -> AsyncIterator[dict[str, Any]]:
-        async for server, page in self._scan(namespace_id):
-            for start in range(0, len(page), _VALUES_VERIFIED_A_CALL):
-                keys = page[start : start + _VALUES_VERIFIED_A_CALL]
-                checked_bytes, bad = await self.call(server, "admin", self.blocks.verify, keys)
+        verifier = Verifier(self.topology, self.blocks.space)
+        async for server, keys in self._scan(namespace_id):
+            while keys:
+                checked = await self.call(server, "admin", verifier.step, keys)
+                keys, bad = keys[checked.values :], checked.bad_keys
                 self._stats.checksum_failures += len(bad)
                 dropped = await self.call(server, "admin", self.blocks.delete, bad) if drop else 0
                 yield {
-                    "checked_values": len(keys),
-                    "checked_bytes": checked_bytes,
+                    "checked_values": checked.values,
+                    "checked_bytes": checked.nbytes,
                     "bad_values": len(bad),
                     "dropped_values": dropped,
                     "bad_keys": [key.decode() for key in bad],

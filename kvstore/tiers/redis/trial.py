@@ -13,13 +13,13 @@ from kvstore.core.checks import Check, result
 from kvstore.core.reach import ceil_div
 from kvstore.core.text import format_size
 from kvstore.tiers.redis import value
+from kvstore.tiers.redis.blocks import LEAST_IN_FLIGHT
 from kvstore.tiers.redis.resp import ProtocolError, ReplyError, command
 from kvstore.tiers.redis.server import FAILURES, Server
-from kvstore.tiers.redis.tier import BYTES_A_SECOND, KEYS_A_CALL, LEAST_IN_FLIGHT
+from kvstore.tiers.redis.tier import BYTES_A_SECOND, KEYS_A_CALL
 from kvstore.tiers.redis.topology import Topology, is_redirect
 from kvstore_workers import prefetch, write_back
 
-_LARGEST_VALUE = value.HEADER_BYTES + value.PART_BYTES
 _PIPELINED_VALUE = 1 << 20
 # Valkey applies its output buffer limit only to a reader that asks for more while it is behind.
 _STALL_SECONDS = 0.05
@@ -121,8 +121,8 @@ class Trial:
             " maxmemory-clients is set, raise it."
         )
         # A batch's worth, all to one key, so that a full Redis evicts little for it.
-        largest = secrets.token_bytes(_LARGEST_VALUE)
-        self._set(largest, write_back.BATCH_BYTES // _LARGEST_VALUE)
+        largest = secrets.token_bytes(value.LARGEST_BYTES)
+        self._set(largest, write_back.BATCH_BYTES // value.LARGEST_BYTES)
         self._step = f"reading {format_size(2 * in_flight)} in one pipeline"
         self._remedy = (
             'Set client-output-buffer-limit to "normal 0 0 0", or to 64mb or more. If'

@@ -50,9 +50,10 @@ def run_bench(
         ]
         groups = [comparisons]
         if url := stack.enter_context(redis_or_own(redis_url)):
-            read, write = through_redis(stack, url, memcpy.host.numpy().data, block_bytes, device)
+            memory = memcpy.host.numpy().data
+            *reads, write = through_redis(stack, url, memory, block_bytes, device)
             # Writes go last: Redis spends seconds of CPU on handing back the memory they free.
-            groups += [[read, *lookups.in_redis(stack, own_corner(url))], [write]]
+            groups += [[*reads, *lookups.in_redis(stack, own_corner(url))], [write]]
         else:
             say("No redis-server was found and no --redis-url given, so Redis is not measured.")
         results = []
@@ -87,7 +88,8 @@ def own_corner(url: str) -> dict[str, str]:
 
 def through_redis(
     stack: ExitStack, url: str, memory: memoryview, block_bytes: int, device: str
-) -> tuple[Comparison, Comparison]:
+) -> list[Comparison]:
+    """The paths that read, and last the one that writes."""
     settings, size = own_corner(url), len(memory)
     topology = stack.enter_context(closing(connect(url)))
     rig = stack.enter_context(closing(Rig(size, block_bytes, device, **settings)))
@@ -105,7 +107,9 @@ def through_redis(
             writes[name] = partial(bare.write, in_flight)
             reads[name] = partial(bare.read, in_flight)
     rig.save()
-    return (
+    return [
         Comparison("Redis to device", partial(rig.load, True), reads, size),
+        Comparison("Redis to host", rig.load_to_host, reads, size),
+        Comparison("verify in Redis", rig.verify_remote, reads, size),
         Comparison("device to Redis", rig.save, writes, size),
-    )
+    ]

@@ -84,6 +84,28 @@ class Rig:
             self.verify(lease.block_ids)
         return seconds
 
+    def load_to_host(self) -> float:
+        """Seconds from a router's hint until host memory has the prompt from Redis."""
+        self.admin.clear(None, ["host"])
+        self._settle()
+        started = time.perf_counter()
+        job = self.admin.prefetch(keys=self.keys, engine=self.store.name, timeout=_TIMEOUT)
+        result, seconds = job.result(), time.perf_counter() - started
+        if result.from_remote != self.num_blocks:
+            raise KVStoreError(f"the benchmark's blocks were not all found: {result}")
+        job.release()
+        self.load(from_remote=False)
+        return seconds
+
+    def verify_remote(self) -> float:
+        """Seconds for `kvstore verify` to check the prompt in Redis."""
+        started = time.perf_counter()
+        *_, totals = self.admin.verify(None, False, ["remote"])
+        seconds = time.perf_counter() - started
+        if totals["bad_values"] or totals["checked_values"] < self.num_blocks:
+            raise KVStoreError(f"the benchmark's blocks were not all sound: {totals}")
+        return seconds
+
     def save_again(self) -> None:
         """Store the pool as it is under new keys, with no other work for the device."""
         keys = self.store.keys(self._tokens, secrets.token_hex(8))

@@ -70,7 +70,7 @@ def test_a_service_that_requires_salts_gets_only_salted_blocks(models, node, sta
     engine.generate(TOKENS)
     engine.generate(TOKENS, cache_salt="s")
     wait_for_hit(service, TOKENS, 320, salt="s")
-    assert len(redis.client.keys("kvstore:v1:*:{*}:0")) == 20
+    assert len(redis.first_parts()) == 20
     assert "require_salt" in engine.log
 
 
@@ -117,7 +117,7 @@ def test_a_flush_or_an_update_leaves_no_stale_hit_and_spoils_nobody(models, node
     plain = launch(models("latent_attention", seed=1))
     engine.__enter__().generate(TOKENS)
     wait_for_hit(service, TOKENS, 320)
-    stored = set(redis.client.keys("kvstore:v1:*:{*}:0"))
+    stored = set(redis.first_parts())
 
     engine.forget_device_cache()
     assert engine.generate(TOKENS).cached_tokens == 0
@@ -129,7 +129,7 @@ def test_a_flush_or_an_update_leaves_no_stale_hit_and_spoils_nobody(models, node
     assert answer.cached_tokens == 0
     assert same(answer, plain.__enter__().generate(TOKENS))
     wait_for_hit(service, TOKENS, 320)
-    assert set(redis.client.keys("kvstore:v1:*:{*}:0")) == stored
+    assert set(redis.first_parts()) == stored
 
 
 def test_an_update_is_not_refused_for_a_save_and_overrides_fixed_weights(models, node, start):
@@ -209,7 +209,7 @@ def test_weights_that_a_check_has_overwritten_spoil_nobody(models, node, start, 
     engine.post("/weights_checker", {"action": "reset_tensors"})
     engine.generate(TOKENS)
     wait_for_hit(service, TOKENS, 320)
-    assert not redis.client.keys("kvstore:v1:*:{*}:0")
+    assert not redis.first_parts()
 
 
 def test_a_prefix_on_the_device_is_saved_again_under_a_new_name(models, node, start):

@@ -34,7 +34,7 @@ def test_a_fresh_engine_on_another_service_computes_only_the_tail(
     assert same(loaded, computed)
     there.wait_for_no_pins()
     copies = 1 if shape == "latent_attention" else ranks
-    namespaces = {key.split(b":")[2] for key in redis.client.keys("kvstore:v1:*:{*}:0")}
+    namespaces = {key.split(b":")[2] for key in redis.first_parts()}
     assert len(namespaces) == copies * len(POOLS[shape])
 
     for pool in POOLS[shape]:
@@ -76,7 +76,7 @@ def test_ranks_agree_on_a_shorter_hit_when_one_has_lost_a_block(
     wait_for_hit(here, tokens, 640)
     namespace = here.status()["engines"][0]["namespace_ids"][-len(POOLS[shape])]
     lost = kvstore.block_keys(tokens, algo="sglang")[20]
-    assert redis.client.delete(f"kvstore:v1:{namespace}:{{{lost.hex()}}}:0")
+    redis.lose(namespace, lost)
     loaded = second.__enter__().generate(tokens)
     assert loaded.cached_tokens == hit
     assert same(loaded, computed)

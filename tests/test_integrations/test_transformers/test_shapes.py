@@ -94,7 +94,7 @@ def test_a_hit_ends_where_a_state_was_saved(wrap, redis, mode, size, hits):
         assert_same_logits(cached.generate(prompt, **SHORT), plain.generate(prompt, **SHORT))
         assert cached.last_hit.num_tokens == hit
     cached.store.flush()
-    assert bool(redis.client.keys("*}:0")) == (mode != "none")
+    assert bool(redis.first_parts()) == (mode != "none")
 
 
 def test_a_hit_gives_way_if_too_many_single_steps_would_follow(wrap, monkeypatch):

@@ -67,7 +67,7 @@ def test_one_engine_on_two_machines(on_far_machine, start_redis, scratch, cleanu
             node.admin.clear(None, ["host"])
 
     answers = [engine.logprobs(prompt(number))[:2] for number in range(4)]
-    wait_until(lambda: len(redis.client.keys("*:0")) == 4 * 2 * 6)
+    wait_until(lambda: len(redis.first_parts()) == 4 * 2 * 6)
     tokens, logprobs = answers[0][0], pytest.approx(answers[0][1], abs=1e-3)
     forget(near, far)
     assert engine.logprobs(prompt(0)) == (tokens, logprobs, 192)
@@ -84,7 +84,7 @@ def test_one_engine_on_two_machines(on_far_machine, start_redis, scratch, cleanu
     (namespace,) = far.admin.engines()[0].namespace_ids
     seed = far.admin.engines()[0].hash_seed
     key = kvstore.block_keys(prompt(0), 32, "sha256", seed)[3]
-    assert redis.client.delete(f"kvstore:v1:{namespace}:{{{key.hex()}}}:0")
+    redis.lose(namespace, key)
     assert engine.logprobs(prompt(0)) == (tokens, logprobs, 96)
 
     for node in (far, near):

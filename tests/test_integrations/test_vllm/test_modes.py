@@ -130,7 +130,7 @@ def serve(cleanup, scratch):
 
 
 def wait_for_blocks(redis, count):
-    wait_until(lambda: len(redis.client.keys("*:0")) == count, 60)
+    wait_until(lambda: len(redis.first_parts()) == count, 60)
 
 
 def wait_for_no_pins(admin):

@@ -60,7 +60,7 @@ def test_one_ranks_hole_shortens_every_ranks_hit_and_is_refilled(patient, servic
     service.wait_for_no_pins()
     service.admin.clear(None, ["host"])
     namespace = service.admin.engines()[0].namespace_ids[1]
-    assert redis.client.delete(f"kvstore:v1:{namespace}:{{{request.block_hashes[2].hex()}}}:0")
+    redis.lose(namespace, request.block_hashes[2])
     assert [engine.hit(prompt(100)), engine.hit(prompt(100))] == [32, 96]
 
 

@@ -44,7 +44,7 @@ def test_blocks_from_redis_are_announced_once_the_disk_has_them(
     with_events, looping, patient, service, start_service, redis, scratch
 ):
     patient(service).hit(prompt(65))
-    wait_until(lambda: len(redis.client.keys("*:0")) == 4)
+    wait_until(lambda: len(redis.first_parts()) == 4)
     ours = start_service(redis_url=redis.url, disk_path=scratch / "disk", disk_size="1MiB")
     loop, engine = looping(lambda: with_events(ours))
     loaded = loop.call(run, engine, prompt(65))

@@ -49,7 +49,7 @@ def test_the_hit_is_the_longest_that_all_can_serve(patient, nodes, redis, layers
     for node, positions in zip(nodes, ([5], [3, 7]), strict=True):
         (namespace,) = node.admin.engines()[0].namespace_ids
         for key in (request.block_hashes[at] for at in positions):
-            assert redis.client.delete(f"kvstore:v1:{namespace}:{{{key.hex()}}}:0")
+            redis.lose(namespace, key)
     assert engine.hit(prompt(130)) == hit
     for node in nodes:
         node.wait_for_no_pins()

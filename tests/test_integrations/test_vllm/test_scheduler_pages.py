@@ -53,7 +53,7 @@ def test_ranks_that_outnumber_the_heads_store_each_once(patient, service, redis,
     wide = patient(service, ranks=4, layers=[attention()], **settings)
     wide.model.replicas = 2
     assert [wide.hit(prompt(70)), whole.hit(prompt(70))] == [0, 64]
-    assert len(redis.client.keys("*:0")) == 2 * 4
+    assert len(redis.first_parts()) == 2 * 4
     assert [whole.hit(prompt(70, 1)), wide.hit(prompt(70, 1))] == [0, 64]
 
 

@@ -74,7 +74,7 @@ def test_a_quantized_cache_is_shared_only_by_gpus_of_one_kind(
 def test_ranks_store_one_copy_of_a_latent_cache_and_each_its_own_state(patient, service, redis):
     engine = patient(service, ranks=4, layers=[latent(head_size=16), mamba(padded=1024)])
     assert [engine.hit(prompt(100)), engine.hit(prompt(100))] == [0, 96]
-    assert len(redis.client.keys("*:0")) == 6 + 4
+    assert len(redis.first_parts()) == 6 + 4
     # No padding is stored.
     service.admin.clear(None, ["host"])
     assert engine.hit(prompt(100)) == 96

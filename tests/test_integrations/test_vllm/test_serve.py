@@ -89,7 +89,7 @@ def test_a_fresh_engine_on_another_service_computes_only_the_tail(node, document
         assert cached == 0
         processes = psutil.Process(first.process.pid).children(recursive=True)
         (private,) = [each for each in processes if "kvstore.server.private_main" in each.cmdline()]
-        wait_until(lambda: len(node.redis.client.keys("*:0")) >= len(document) // PAGE)
+        wait_until(lambda: len(node.redis.first_parts()) >= len(document) // PAGE)
 
     def ended():
         with suppress(psutil.NoSuchProcess):
@@ -352,7 +352,7 @@ def test_two_tensor_parallel_workers(redis, scratch, tiny_model, document, clean
     cleanup.enter_context(engine)
     prompts = [document[:330], document[400:730], document[800:1130]]
     expected = [engine.complete(prompt)[0] for prompt in prompts]
-    wait_until(lambda: len(redis.client.keys("*:0")) == 60)
+    wait_until(lambda: len(redis.first_parts()) == 60)
     assert len(redis.client.hkeys("kvstore:v1:namespaces")) == 2
     engine.forget_device_cache()
     assert engine.complete(prompts[0]) == (expected[0], 320)

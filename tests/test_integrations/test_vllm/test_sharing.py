@@ -46,10 +46,10 @@ def test_two_workers_and_one_share_from_a_folder_and_the_hubs_cache(
         engine.__enter__()
 
     def check_that_it_hits(writer, reader, tokens):
-        stored = len(redis.client.keys("*:0"))
+        stored = len(redis.first_parts())
         answer, logprobs, cached = writer.logprobs(tokens)
         assert cached == 0
-        wait_until(lambda: len(redis.client.keys("*:0")) == stored + 2 * 6)
+        wait_until(lambda: len(redis.first_parts()) == stored + 2 * 6)
         assert reader.logprobs(tokens) == (answer, pytest.approx(logprobs, abs=1e-3), 192)
 
     check_that_it_hits(two, one, prompt(0))
