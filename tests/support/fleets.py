@@ -119,6 +119,33 @@ class ClusterFleet(_Fleet):
         port = next(primary[1] for low, high, primary, *_ in ranges if low <= slot <= high)
         return next(server for server in self.servers + self.replicas if server.port == port)
 
+    def set_node_timeout(self, milliseconds, but=None):
+        for node in self.servers + self.replicas:
+            if node is not but:
+                node.client.config_set("cluster-node-timeout", milliseconds)
+
+    def wait_until_sealed(self):
+        """Until a running service could read every replica, and each has all that was written."""
+
+        def is_sealed(primary, replica):
+            keys = replica.client.keys("*:seal:*:own")
+            seals = {x.client.get(key) for x in self.servers for key in x.client.keys("*:seal:*")}
+            offsets = [each.client.info()["master_repl_offset"] for each in (primary, replica)]
+            return keys and len(seals) == 1 and None not in seals and offsets[0] <= offsets[1]
+
+        for pair in zip(self.servers, self.replicas, strict=True):
+            wait_until(lambda pair=pair: is_sealed(*pair), 60)
+
+    def wait_until_replicas_are_listed(self):
+        """A node lists a replica once it has heard that the replica has received something."""
+
+        def lists_all(node):
+            return all(len(each) == 4 for each in node.client.execute_command("CLUSTER", "SLOTS"))
+
+        for server in self.servers:
+            server.client.execute_command("FLUSHALL")
+        wait_until(lambda: all(map(lists_all, self.servers)), 60)
+
     def begin_move(self, slot, source, target, most_keys=1_000_000):
         """Leaves the slot half moved, so that `source` answers ASK for the keys that have gone."""
         target.client.cluster("SETSLOT", slot, "IMPORTING", source.id)

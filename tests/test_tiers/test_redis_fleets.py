@@ -146,8 +146,9 @@ def test_a_cluster_may_be_down_at_start_and_fail_over_later(
     store = open_store(service)
     keys = store.keys(tokens(30))
     wait_until(lambda: save(store, keys).dropped == 0)
-    wait_until(lambda: sum(each.client.dbsize() for each in cluster.replicas) == 31)
+    wait_until(lambda: sum(len(each.client.keys("*}:0")) for each in cluster.replicas) == 30)
     seed.kill()
+    wait_until(lambda: cluster.replicas[0].client.role()[0] == b"master", 30)
     wait_until(lambda: from_redis(store, service, keys) == 30, 30)
     service.wait_for_redis()
 

@@ -13,6 +13,7 @@ from kvstore.core.checks import Check, result
 from kvstore.core.errors import UnavailableError
 from kvstore.tiers.redis.server import FAILURES, Server
 from kvstore.tiers.redis.settings_checks import check_settings
+from kvstore.tiers.redis.shard_checks import check_shard
 from kvstore.tiers.redis.tls import STRICT_ADVICE
 from kvstore.tiers.redis.topology import Topology
 from kvstore.tiers.redis.trial import Trial, bytes_in_flight
@@ -55,6 +56,7 @@ def _check_server(config: CacheConfig, topology: Topology, server: Server) -> li
         round_trip = min(_time_ping(server) for _ in range(5))
         in_flight = bytes_in_flight(round_trip)
         settings = list(check_settings(server, bool(config.redis_ttl), in_flight))
+        settings += check_shard(topology, server)
     except FAILURES as error:
         return [_unreachable(f"Redis at {server.name}: {topology.url.describe(error)}")]
     slow = "Move Redis closer, or raise redis_connections." if round_trip > _SLOW_ROUND_TRIP else ""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -23,15 +23,14 @@ from kvstore_workers.tasks import Tasks
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# Runs on a server's thread, with its share of some keys and their positions among them all.
-Work = Callable[[Server, Sequence[bytes], Sequence[int]], T]
 
 _PROBE_SECONDS = 0.5
 _USUAL_PLACE = Place()
+_UNCONFIRMED = "no other shard confirms that it has had every erasure and clear"
 
 
 class Fleet:
-    """While a server is down, its blocks miss and its writes fail. The others keep working."""
+    """While a server is down, calls to it fail at once. The others keep working."""
 
     def __init__(self, config: CacheConfig, stats: Stats) -> None:
         self.topology = Topology(RedisUrl(config), self._count_error, self._note_progress)
@@ -54,7 +53,7 @@ class Fleet:
 
     def status(self) -> dict[str, Any]:
         topology, servers = self.topology, self.topology.servers
-        problems = [(server, server.outage) for server in servers]
+        problems = [(server, _describe_outage(server)) for server in servers]
         problems += [(server, server.write_refusal) for server in servers]
         named = (f"{each.name}: " * (len(servers) > 1) + text for each, text in problems if text)
         round_trips = (each.round_trips[-1] for each in servers if each.round_trips)
@@ -77,6 +76,7 @@ class Fleet:
 
     async def layout(self) -> object:
         """Which server has which keys, as of now. It is only for comparing."""
+        await self.discovered()  # Or this discovery would put off the one that others wait for.
         await asyncio.get_running_loop().run_in_executor(self._discoverer, self.topology.discover)
         return self.topology.layout
 
@@ -125,21 +125,6 @@ class Fleet:
         self._discoverer.shutdown(wait=False, cancel_futures=True)
         self.topology.close()
 
-    async def _on_each(
-        self, keys: Sequence[bytes], purpose: Purpose, work: Work[T], place: Place = _USUAL_PLACE
-    ) -> list[tuple[Sequence[int], T | None]]:
-        """Each server's positions among the keys, and its result or None."""
-
-        async def attempt(server: Server | None, at: Sequence[int]) -> tuple[Sequence[int], Any]:
-            share = keys if len(at) == len(keys) else [keys[position] for position in at]
-            with suppress(UnavailableError):
-                return at, await self.call(server, purpose, work, share, at, place=place)
-            return at, None
-
-        await self._discovery_ran.wait()
-        attempts = [attempt(*share) for share in self.topology.share_out(keys).items()]
-        return [await attempts[0]] if len(attempts) == 1 else await asyncio.gather(*attempts)
-
     async def _keep_topology(self) -> None:
         loop, failing = asyncio.get_running_loop(), False
         while True:
@@ -186,3 +171,17 @@ class Fleet:
     def _note_progress(self) -> None:
         if (thread := threading.get_ident()) in self._running:
             self._running[thread] = time.monotonic()
+
+
+def _describe_outage(server: Server) -> str:
+    """Why a primary is not read, and whether a replica stands in for it."""
+    if server.was_promoted and server.is_current is False and not server.outage:
+        return f"it has become a primary, and is not read: {_UNCONFIRMED}"
+    asked = [each for each in server.replicas if each.was_asked]
+    if not (server.outage and asked):
+        return server.outage
+    start = f"{server.outage.rstrip('.')}. Its replica"
+    for replica in asked:
+        if replica.is_current and not replica.outage:
+            return f"{start} {replica.name} is read instead"
+    return f"{start} {asked[0].name} is not read: {asked[0].outage or _UNCONFIRMED}"

@@ -28,8 +28,16 @@ class Server:
         place: Place,
         on_failure: Callable[[str], None],
         on_progress: Callable[[], None],
+        primary: "Server | None" = None,
     ) -> None:
         self.place = place
+        # In a Cluster, a replica has a `primary`, and a primary may have `replicas`.
+        self.primary = primary
+        self.replicas: list[Server] = []
+        # Whether it has replaced a primary, and its seal is still to be checked.
+        self.was_promoted = False
+        # Whether it had the Cluster's seal when last asked. None if it never was.
+        self.is_current: bool | None = None
         self.name = f"{place[0]}:{place[1]}" if place[1] else place[0]
         self.outage = self.write_refusal = ""
         self.round_trips: deque[float] = deque(maxlen=60)
@@ -40,10 +48,15 @@ class Server:
         self.lanes: dict[Purpose, int]
         self.lanes = {"lookup": 4, "read": url.width, "write": url.width, "admin": 1, "probe": 1}
         self._url, self._on_failure, self._on_progress = url, on_failure, on_progress
-        self._pool = url.pool(place)
+        self._pool = url.pool(place, replica=primary is not None)
         self._in_use, self._lock = 0, threading.Lock()
         # For commands with small replies.
         self.client: Any = redis.Redis(connection_pool=self._pool)
+
+    @property
+    def was_asked(self) -> bool:
+        """Of a replica: whether we have tried to read its seal."""
+        return bool(self.outage) or self.is_current is not None
 
     @contextmanager
     def guard(self, purpose: Purpose) -> Iterator[None]:
@@ -94,6 +107,8 @@ class Server:
         """Connections that are in use close when their calls end."""
         self.retired = True
         self._pool.disconnect(inuse_connections=False)
+        for replica in self.replicas:
+            replica.close()
 
     def _give_back(self, connection: Any) -> None:
         with self._lock:
@@ -114,7 +129,7 @@ class Server:
             self.write_refusal = f"writes are refused: {problem}"
         elif not (refused and purpose == "admin"):
             if not self.outage:
-                log.warning("Redis at %s is down, so it misses: %s", self.name, problem)
+                log.warning("Redis at %s is down: %s", self.name, problem)
             self.outage = problem
             self._writes_break |= purpose == "write"
         if not refused or problem.startswith("READONLY"):

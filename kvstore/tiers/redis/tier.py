@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 
@@ -23,12 +23,18 @@ from kvstore.tiers.redis.blocks import LEAST_IN_FLIGHT
 from kvstore.tiers.redis.board import RedisBoard
 from kvstore.tiers.redis.census import Census, Tally
 from kvstore.tiers.redis.fleet import Fleet
+from kvstore.tiers.redis.replicas import Replicas
 from kvstore.tiers.redis.resp import ReplyError, command
 from kvstore.tiers.redis.server import Purpose, Server
 from kvstore.tiers.redis.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+# Runs on a server's thread, with its share of some keys and their positions among them all.
+Work = Callable[[Server, Sequence[bytes], Sequence[int]], T]
+
+_USUAL_PLACE = Place()
 KEYS_A_CALL = 4096
 _MOST_SWEEPS = 3
 BYTES_A_SECOND = 3e9
@@ -46,6 +52,8 @@ class RedisTier(Fleet):
         self.board: Board = board
         self.check_rights_to_erase = board.check_rights
         self._described: dict[Namespace, float] = {}
+        self._replicas = Replicas(self, self._empty)
+        self._tasks.start(self._replicas.keep_tending())
 
     async def count_leading(self, namespace: Namespace, keys: Sequence[bytes], place: Place) -> int:
 
@@ -75,16 +83,23 @@ class RedisTier(Fleet):
         interrupt: Interrupt,
         judge: Judge = serve_all,
     ) -> list[Straggler]:
+        reported: set[int] = set()
 
         def read(server: Server, share: Sequence[bytes], at: Sequence[int]) -> int:
+            if server.primary:  # The replica goes on from where its primary broke off.
+                at = [position for position in at if position not in reported]
+                share = [keys[position] for position in at]
+
             def tell(number: int, sound: bool) -> None:
+                reported.add(at[number])
                 report(at[number], sound)
 
             def ask(number: int, tenant: bytes) -> Ruling:
                 return judge(at[number], tenant)
 
             # Unread replies take Redis's memory and slow it down, so only a longer link gets more.
-            in_flight = LEAST_IN_FLIGHT + int(min(server.round_trips, default=0) * BYTES_A_SECOND)
+            round_trip = min((server.primary or server).round_trips, default=0)
+            in_flight = LEAST_IN_FLIGHT + int(round_trip * BYTES_A_SECOND)
             targets = [into[position] for position in at]
             return self.blocks.read(
                 server, namespace, share, targets, tell, in_flight, interrupt, ask
@@ -138,6 +153,7 @@ class RedisTier(Fleet):
         owner = self.topology.owner(key)
         await self.call(owner, "admin", self.blocks.ask, "admin", [command(*words)])
         self._described.clear()
+        await self._replicas.renew_seals()
         return deleted
 
     async def erase_tenants(self, tenants: Collection[bytes]) -> int:
@@ -147,6 +163,7 @@ class RedisTier(Fleet):
                 deleted += await self.call(server, "admin", delete, keys, tenants) if keys else 0
             # Keys may have moved behind us, to another shard or another primary.
             if before == (before := await self.layout()):
+                await self._replicas.renew_seals()
                 return deleted
         raise UnavailableError("Redis's keys keep moving between its servers")
 
@@ -182,19 +199,50 @@ class RedisTier(Fleet):
                     "bad_keys": [key.decode() for key in bad],
                 }
 
-    async def _scan(self, namespace_id: str | None) -> AsyncIterator[tuple[Server, list[bytes]]]:
-        """Our blocks' Redis keys on every shard, a page at a time."""
+    async def _empty(self, server: Server) -> None:
+        async for _, keys in self._scan(None, [server]):
+            await self.call(server, "admin", self.blocks.delete, keys)
+
+    async def _scan(
+        self, namespace_id: str | None, servers: Sequence[Server] = ()
+    ) -> AsyncIterator[tuple[Server, list[bytes]]]:
+        """Our blocks' Redis keys on these shards, or else on all, a page at a time."""
         space = self.blocks.space
 
         def page(server: Server, cursor: int) -> tuple[int, list[bytes]]:
             cursor, keys = server.client.scan(cursor, match=space.pattern(namespace_id), count=1000)
             return cursor, [key for key in keys if space.parse(key)]
 
-        for server in await self.all_servers():
+        for server in servers or await self.all_servers():
             cursor = None
             while cursor != 0:
                 cursor, keys = await self.call(server, "admin", page, cursor or 0)
                 yield server, keys
+
+    async def _on_each(
+        self, keys: Sequence[bytes], purpose: Purpose, work: Work[T], place: Place = _USUAL_PLACE
+    ) -> list[tuple[Sequence[int], T | None]]:
+        """Each shard's positions among the keys, and its result or None."""
+        # Write-back must hear from the primary: what only a replica has is not safely stored.
+        is_reading = purpose in ("lookup", "read")
+
+        async def attempt(server: Server | None, at: Sequence[int]) -> tuple[Sequence[int], Any]:
+            share = keys if len(at) == len(keys) else [keys[position] for position in at]
+            if not server:
+                return at, None
+            is_doubted = is_reading and server.was_promoted
+            if not is_doubted or await self._replicas.is_current(server, place):
+                with suppress(UnavailableError):
+                    return at, await self.call(server, purpose, work, share, at, place=place)
+            if is_reading:
+                async for replica in self._replicas.stand_ins(server, place):
+                    with suppress(UnavailableError):
+                        return at, await self.call(replica, purpose, work, share, at, place=place)
+            return at, None
+
+        await self.discovered()
+        attempts = [attempt(*share) for share in self.topology.share_out(keys).items()]
+        return [await attempts[0]] if len(attempts) == 1 else await asyncio.gather(*attempts)
 
     async def _ask_each(
         self,

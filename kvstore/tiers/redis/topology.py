@@ -78,6 +78,10 @@ class Topology:
         with self._lock:
             return any(server.outage for server in self._known.values())
 
+    def note_change(self) -> None:
+        """Makes `may_have_changed` true."""
+        self._stale = True
+
     def discover(self) -> None:
         """If no server or Sentinel answers, raises UnavailableError and keeps the old topology."""
         self._stale, self._discovered_at = False, time.monotonic()
@@ -164,15 +168,35 @@ class Topology:
                 raise redis.ResponseError(f"a Cluster was expected: {error}") from None
             return self._adopt([server], [])
         owners: list[Server | None] = [None] * SLOTS
+        replicas: dict[Server, list[Place]] = {}
         with _well_formed("CLUSTER SLOTS gave no list of slots"):
             ranges = parse_cluster_slots(reply, current_host=server.place[0])
             for (low, high), nodes in ranges.items():
                 host, port = nodes["primary"]
                 owner = self._server((str(host), int(port)))
                 owners[low : high + 1] = [owner] * len(owners[low : high + 1])
+                replicas[owner] = [(str(host), int(port)) for host, port in nodes["replicas"]]
         if not (servers := [each for each in dict.fromkeys(owners) if each]):
             raise redis.ResponseError("the Cluster has no slots assigned")
+        for primary in servers:
+            self._adopt_replicas(primary, replicas[primary])
+        if len(servers) > 1 and set(self.servers) - set(servers):
+            for successor in set(servers) - set(self.servers):
+                successor.was_promoted = True
         self._adopt(servers, owners)
+
+    def _adopt_replicas(self, primary: Server, places: list[Place]) -> None:
+        """One that has stood in is made anew once its primary is back, to free its connections."""
+        before = primary.replicas
+        known = {each.place: each for each in before if primary.outage or not each.was_asked}
+        primary.replicas = [
+            known.get(place)
+            or Server(self.url, place, self._on_failure, self._on_progress, primary)
+            for place in places
+            if _is_address(*place)
+        ]
+        for replica in set(before) - set(primary.replicas):
+            replica.close()
 
     def _adopt(self, servers: list[Server], owners: list[Server | None]) -> None:
         unserved = owners.count(None)

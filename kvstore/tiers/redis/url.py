@@ -79,10 +79,14 @@ class RedisUrl:
         except (ValueError, TypeError, redis.RedisError):
             raise self._malformed() from None
 
-    def pool(self, place: Place, sentinel: bool = False) -> redis.ConnectionPool:
+    def pool(
+        self, place: Place, sentinel: bool = False, replica: bool = False
+    ) -> redis.ConnectionPool:
         where: dict[str, Any] = {"host": place[0], "port": place[1]} if place[1] else {}
         if sentinel:
             where["db"] = 0
+        if replica:
+            where["redis_connect_func"] = _log_in_to_replica
         if self._options.get("connection_class") is TlsConnection:
             where["names"] = self._certificate_names(place[0])
         return redis.ConnectionPool(**self._options | where | self._logins[sentinel].options())
@@ -109,6 +113,13 @@ class RedisUrl:
             f"redis_url: {self.shown} is malformed or has an unknown option. Write {form}, and"
             " percent-encode the password"
         )
+
+
+def _log_in_to_replica(connection: Any) -> None:
+    """A Cluster's replica redirects every read of a connection that has not sent READONLY."""
+    connection.on_connect()
+    connection.send_command("READONLY")
+    connection.read_response()
 
 
 def _is_ip_address(host: str) -> bool:
