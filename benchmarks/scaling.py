@@ -1,6 +1,6 @@
 """How kvstore holds up: a far Redis, many clients, a large index, a busy engine.
 
-python benchmarks/scaling.py [round_trip] [clients] [urgency] [index] [busy_engine]
+python benchmarks/scaling.py [SCENARIO...], with names from SCENARIOS
 """
 
 import fcntl
@@ -19,10 +19,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 from urllib.parse import urlsplit
 
-import psutil
+import large_index
 import torch
 
-import kvstore
 from kvstore.tools.bench.rig import Rig
 from kvstore.tools.bench.rounds import Comparison, measure
 from kvstore.tools.local_redis import redis_or_own
@@ -160,39 +159,6 @@ def urgency(stack: ExitStack, url: str) -> None:
     )
 
 
-def index(stack: ExitStack, _: str) -> None:
-    spec = kvstore.KVSpec(
-        model="m", revision="0", num_layers=1, num_kv_heads=1, head_dim=2, dtype="int8"
-    )
-    for blocks in (100_000, 1_000_000):
-        others = set(psutil.Process().children())
-        config = kvstore.CacheConfig(host_memory=64 * blocks, block_size=1)
-        with kvstore.TensorStore(spec, config, layers=[torch.zeros(2048, 16)], layout="m") as store:
-            (service,) = set(psutil.Process().children()) - others
-            empty = service.memory_info().rss
-            saves, pins = [], []
-            # Twice over, so that the second half evicts as much as it stores.
-            for number in range(2 * blocks // 2048):
-                keys = store.keys(range(2048), salt=str(number))
-                started = time.perf_counter()
-                store.save(keys, range(2048))
-                assert not store.flush().dropped
-                saved = time.perf_counter()
-                with store.prefetch(keys).result() as hit:
-                    assert hit.num_blocks == 2048
-                saves.append(saved - started)
-                pins.append(time.perf_counter() - saved)
-            size = (service.memory_info().rss - empty) / blocks
-        save, pin = (
-            statistics.median(each[len(each) // 2 :]) * 1e6 / 2048 for each in (saves, pins)
-        )
-        print(
-            f"{blocks} blocks: a save with eviction {save:.1f} us a block, a pinning lookup"
-            f" {pin:.2f} us a block, {size:.0f} bytes a block,"
-            f" the longest call {max(saves + pins) * 1000:.0f} ms"
-        )
-
-
 def busy_engine(stack: ExitStack, _: str) -> None:
     rig = stack.enter_context(closing(Rig(SIZE, BLOCK, "cpu")))
     rig.save()
@@ -222,10 +188,24 @@ def busy_engine(stack: ExitStack, _: str) -> None:
     print(f"Beside each other, a busy Python loop keeps {loop:.2f}x and a load {load:.2f}x.")
 
 
+SCENARIOS = (
+    round_trip,
+    clients,
+    urgency,
+    large_index.index,
+    large_index.write_back,
+    large_index.long_chats,
+    large_index.pauses,
+    large_index.pauses_with_quotas,
+    large_index.pauses_in_an_outage,
+    busy_engine,
+)
+
+
 def main(names: list[str]) -> None:
     with redis_or_own(None) as url:
         assert url, "redis-server is not on PATH"
-        for scenario in (round_trip, clients, urgency, index, busy_engine):
+        for scenario in SCENARIOS:
             if not names or scenario.__name__ in names:
                 with ExitStack() as stack:
                     scenario(stack, url)

@@ -30,6 +30,21 @@ class Extents:
             self._add(start + size, end)
         return start
 
+    def take_many(self, size: int, most: int) -> list[int]:
+        """As up to `most` calls of `take`."""
+        offsets: list[int] = []
+        while len(offsets) < most and self.largest >= size:
+            length, start = self._by_size[bisect_left(self._by_size, (size, 0))]
+            end = self._remove(start)
+            stop = start + size * min(length // size, most - len(offsets))
+            offsets += range(start, stop, size)
+            if stop < end:
+                self._add(stop, end)
+        return offsets
+
+    def touches_hole(self, start: int, size: int) -> bool:
+        return start in self._start_of or start + size in self._end_of
+
     def end_of_hole(self, start: int) -> int | None:
         """None if no hole starts there."""
         return self._end_of.get(start)
@@ -42,6 +57,18 @@ class Extents:
             start = self._start_of[start]
             self._remove(start)
         self._add(start, end)
+
+    def give_many(self, starts: list[int], size: int) -> None:
+        """Neighbours are given as one."""
+        first = end = 0
+        for start in sorted(starts):
+            if start != end:
+                if first < end:
+                    self.give(first, end - first)
+                first = start
+            end = start + size
+        if first < end:
+            self.give(first, end - first)
 
     def _add(self, start: int, end: int) -> None:
         insort(self._by_size, (end - start, start))

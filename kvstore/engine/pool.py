@@ -125,10 +125,9 @@ class BlockPool:
 
     def publish(self, blocks: Sequence[Block], span: Span) -> None:
         """Make filled blocks hittable. One whose key has a block already stays its holder's own."""
-        for position, block in enumerate(blocks):
-            if not block.key:
-                key, parent = span.keys[position], span.parent_of(position)
-                self._index.publish(block, self.table, key, parent, span.tenant)
+        new = [position for position, block in enumerate(blocks) if not block.key]
+        keys, parents = [span.keys[at] for at in new], list(map(span.parent_of, new))
+        self._index.publish_all([blocks[at] for at in new], self.table, keys, parents, span.tenant)
         self._index.touch(blocks)
 
     def convert(self, claim: Claim, kind: Kind) -> None:
@@ -148,8 +147,7 @@ class BlockPool:
     def forget(self, erased: Erased) -> int:
         """Unlist those tenants' blocks, and say how many. Whoever has them pinned keeps them."""
         blocks = [block for block in self.table.blocks.values() if erased.covers(block.tenant)]
-        for block in reversed(blocks):
-            self._index.remove(block)
+        self._index.remove_all(reversed(blocks))
         self.hinted.discard(blocks)
         return len(blocks)
 
@@ -157,11 +155,14 @@ class BlockPool:
         for block in self.hinted.oldest(self._unpin_hinted(count, for_hint)):
             self._index.remove(block)
             self._counts["evicted_blocks"] += 1
+        victims = self._index.evict_for_reuse(1, max(count - len(self._free), 0))
+        self._counts["evicted_blocks"] += len(victims)
+        self._on_free(victims)
         while len(self._free) < count:
             evicted = self._index.evict(ancestors=True)
             assert evicted
             self._counts["evicted_blocks"] += 1
-        self._add(claim, [self._index.create(self._free.pop(), 1) for _ in range(count)])
+        self._add(claim, self._index.create_all([self._free.pop() for _ in range(count)], 1))
 
     def _unpin_hinted(self, count: int, for_hint: Claim | None) -> int:
         """Unpin the hinted blocks that an allocation is to evict first, and say how many those are.
@@ -179,9 +180,9 @@ class BlockPool:
                 idle = len(self.hinted.oldest(due))
         return due
 
-    def _on_free(self, block: Block) -> None:
-        self._free.append(block.slot)
-        self.hinted.discard([block])
+    def _on_free(self, blocks: list[Block]) -> None:
+        self._free += [block.slot for block in blocks]
+        self.hinted.discard(blocks)
 
     def _add(self, claim: Claim, blocks: Sequence[Block]) -> None:
         claim.blocks += blocks

@@ -21,6 +21,7 @@ from kvstore.node.forgetting import gather_answers
 from kvstore.node.holds import PinTerms
 from kvstore.node.node import Node
 from kvstore.node.status import describe_pin
+from kvstore.node.sweep import sweep
 from kvstore.node.targets import find_namespace
 
 log = logging.getLogger(__name__)
@@ -153,7 +154,7 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
                 on_disk = await _clear_lower(node, node.lower.disk, namespace_id)
         except UnavailableError as error:  # A dead drive must not keep a suspect cache alive.
             disk_failure = error
-        blocks = _clear_host(node, concerns) if "host" in tiers else 0
+        blocks = await _clear_host(node, concerns) if "host" in tiers else 0
         every = node.engines.by_name.values() if "device" in tiers else ()
         devices = await _clear_devices(node, [x for x in every if any(map(concerns, x.namespaces))])
     if disk_failure:
@@ -189,11 +190,13 @@ async def _clear_lower(node: Node, tier: LowerTier, namespace_id: str | None) ->
     return await tier.erase(namespace_id)
 
 
-def _clear_host(node: Node, concerns: Callable[[Namespace], bool]) -> int:
+async def _clear_host(node: Node, concerns: Callable[[Namespace], bool]) -> int:
     node.fetcher.abandon(concerns)
-    tables = [table for namespace, table in node.host.tables.items() if concerns(namespace)]
-    blocks = sum(map(node.host.index.clear, tables))
-    node.holds.drop_cleared()
+    tables = set(map(node.host.renew_table, list(filter(concerns, node.host.tables))))
+    blocks = sum(len(table.blocks) for table in tables)
+    # It must end even if the caller gives up.
+    swept = node.tasks.start(sweep(node.host, node.holds, lambda block: block.table in tables))
+    await asyncio.shield(swept)
     return blocks
 
 

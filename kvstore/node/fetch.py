@@ -160,9 +160,8 @@ class Fetch:
         """They are from before blocks had tenants, and a hint with bare keys brought them up."""
         host = self._fetcher.host
         for namespace in self.reaches:
-            for block in filter(None, map(host.table(namespace).blocks.get, self.span.keys)):
-                if not block.tenant:
-                    host.index.remove(block)
+            found = filter(None, host.table(namespace).find(self.span.keys))
+            host.index.remove_all({block: None for block in found if not block.tenant})
 
     def _keys_from(self, *tiers: str) -> int:
         hit, most = self.num_blocks, 0
@@ -182,7 +181,9 @@ class Fetch:
         self._goal, chains = goal, []
         for namespace, reach in self.reaches.items():
             needed = reach.needed(goal)
-            span = reach.chain(self.span).cut(needed.start, needed.stop)
+            span = reach.chain(self.span)
+            if len(needed) < len(span):
+                span = span.cut(needed.start, needed.stop)
             chains.append(Chain(namespace, span, self._place, self._on_chain))
             self._fetcher.prefetcher.open(chains[-1], self._streaming)
         self._replace_chains(chains)

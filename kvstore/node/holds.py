@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvstore.core.errors import LimitError
@@ -100,12 +100,16 @@ class Holds:
             self._release(pin.chains)
         return pin is not None
 
-    def drop_cleared(self) -> None:
-        """End the holds whose blocks have been cleared, so that the memory comes back."""
-        for name in [name for name, chains in self._hinted.items() if is_cleared(chains)]:
-            self.hints.drop(name)
-        for name in [name for name, pin in self.pins.items() if is_cleared(pin.chains)]:
-            self.drop_pin(name)
+    def drop_cleared(self) -> Iterator[None]:
+        """Each step ends a hold whose blocks have been cleared, so that the memory comes back."""
+        for name, chains in list(self._hinted.items()):
+            if self._hinted.get(name) is chains and is_cleared(chains):
+                self.hints.drop(name)
+                yield
+        for name, pin in list(self.pins.items()):
+            if self.pins.get(name) is pin and is_cleared(pin.chains):
+                self.drop_pin(name)
+                yield
 
     def _hold(self, chains: Chains) -> None:
         for chain in chains:
@@ -125,7 +129,7 @@ class Holds:
 
 
 def is_cleared(chains: Chains) -> bool:
-    return any(chain[0].table is None or chain[-1].table is None for chain in chains if chain)
+    return not all(chain[0].is_visible and chain[-1].is_visible for chain in chains if chain)
 
 
 def _size_of(chains: Chains) -> int:

@@ -31,6 +31,7 @@ from kvstore.node.recorder import Recorder
 from kvstore.node.reservation import MAX_KEYS, Reservation, batch_blocks
 from kvstore.node.returns import Returns
 from kvstore.node.survey import Survey, reaches_of
+from kvstore.node.sweep import sweep
 from kvstore.tiers.host.tier import HostTier
 from kvstore_workers.prefetch import Prefetcher
 from kvstore_workers.stack import Stack
@@ -42,7 +43,9 @@ log = logging.getLogger(__name__)
 WRITE_PATIENCE = 0.5
 # What callers' namespaces may take of our own memory: their descriptions, and this much for each.
 _NAMESPACE_BUDGET = 64 << 20
-_NAMESPACE_OVERHEAD = 1024
+_NAMESPACE_OVERHEAD = 4096
+# A namespace with more blocks than this is swept in the background when its engine leaves.
+_MOST_CLEARED_AT_ONCE = 2048
 
 
 class Node:
@@ -258,11 +261,17 @@ class Node:
 
     def forget_idle_namespaces(self) -> None:
         in_use = {each for rank in self.engines.all_ranks() for each in rank.namespaces}
+        large = set()
         for namespace, table in list(self.host.tables.items()):
-            if namespace.private and namespace not in in_use:
+            if namespace in in_use or (table.blocks and not namespace.private):
+                continue
+            self.host.forget(namespace)
+            if len(table.blocks) > _MOST_CLEARED_AT_ONCE:
+                large.add(table)
+            else:
                 self.host.index.clear(table)
-            if not table.blocks and namespace not in in_use:
-                self.host.forget(namespace)
+        if large:
+            self.tasks.start(sweep(self.host, self.holds, lambda block: block.table in large))
 
     async def drain(self) -> None:
         """Stop handing out memory, and give pending writes a bounded time."""
@@ -283,8 +292,7 @@ class Node:
         self.host.close()
 
     def _batch_bytes(self, namespace: Namespace, span: Span, writer: Writers) -> int:
-        held = self.host.table(namespace).blocks
-        lacking = sum(key not in held for key in span.keys[:MAX_KEYS])
+        lacking = self.host.table(namespace).find(span.keys[:MAX_KEYS]).count(None)
         return min(lacking, batch_blocks(namespace, self.host, writer)) * namespace.block_bytes
 
     def _reserve_now(

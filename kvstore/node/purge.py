@@ -2,21 +2,25 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Mapping
 
 from kvstore.core.errors import UnavailableError
 from kvstore.core.results import Reason
-from kvstore.core.tenants import UNKNOWN_TENANT, is_among
+from kvstore.core.tenants import NO_TENANT, UNKNOWN_TENANT, is_among
 from kvstore.node.erased import Erasure
 from kvstore.node.forgetting import Answers, gather_answers
 from kvstore.node.node import Node
 from kvstore.node.records import Removed
+from kvstore.node.sweep import sweep
 
 log = logging.getLogger(__name__)
 
 # Together with the time to hear of an erasure, this is within the 5 s that its leader waits.
 _REPORT_SECONDS = 3.0
+# For the disk and the engines, when host memory has taken most of that.
+_LEAST_REPORT_SECONDS = 0.5
 
 
 def purge(node: Node, erasures: Mapping[bytes, Erasure]) -> "asyncio.Task[None]":
@@ -27,31 +31,31 @@ def purge(node: Node, erasures: Mapping[bytes, Erasure]) -> "asyncio.Task[None]"
     for fetch in list(node.seats.seated):
         if is_among(fetch.span.tenant, erasures):
             fetch.stop(Reason.CANCELLED)
-    index, blocks = node.host.index, []
-    if any(is_among(tenant, erasures) for tenant in index.size_of_tenant):
-        every = (block for table in node.host.tables.values() for block in table.blocks.values())
-        blocks = [block for block in every if block.tenant and is_among(block.tenant, erasures)]
-    for block in reversed(blocks):
-        index.remove(block)
-    node.holds.drop_cleared()
+    held = {tenant for tenant in node.host.index.size_of_tenant if is_among(tenant, erasures)}
+    held.discard(NO_TENANT)
+    node.host.hide(held)
     for tenant in erasures:
         node.stats.savings.by_tenant.pop(tenant, None)
     answers = node.forgetting.tell_of_erasures()
-    in_host = Counter(block.tenant for block in blocks)
-    return node.tasks.start(_report(node, erasures, in_host, answers))
+    return node.tasks.start(_report(node, erasures, held, answers))
 
 
 async def _report(
-    node: Node, erasures: Mapping[bytes, Erasure], in_host: Counter[bytes], answers: Answers
+    node: Node, erasures: Mapping[bytes, Erasure], held: set[bytes], answers: Answers
 ) -> None:
-    below = node.tasks.start(_purge_below(node, erasures, in_host.total()))
-    waits = gather_answers(answers, _REPORT_SECONDS), asyncio.wait([below], timeout=_REPORT_SECONDS)
+    deadline, in_host = time.monotonic() + _REPORT_SECONDS, Counter[bytes]()
+    if held:
+        in_host = await sweep(node.host, node.holds, lambda block: block.tenant in held)
+        node.host.show(held)
+    below = node.tasks.start(_purge_below(node, erasures, bool(held)))
+    seconds = max(deadline - time.monotonic(), _LEAST_REPORT_SECONDS)
+    waits = gather_answers(answers, seconds), asyncio.wait([below], timeout=seconds)
     (device_blocks, refusals), _ = await asyncio.gather(*waits)
     unreached = [f"engine {name!r} {refusal}" for name, refusal in refusals.items()]
     late = 0, "its disk, or its last writes, need more time. It goes on"
     disk_blocks, problem = below.result() if below.done() else late
     unreached += [problem] if problem else []
-    nothing = Removed(unreached=tuple(unreached), is_quiet=below.done() or not in_host)
+    nothing = Removed(unreached=tuple(unreached), is_quiet=below.done() or not held)
     # Erasures that come together share one pass, and the first reports what has no other owner.
     shared = {"device_blocks": device_blocks, "disk_blocks": disk_blocks}
     in_host[next(iter(erasures))] += in_host.pop(UNKNOWN_TENANT, 0)
@@ -61,10 +65,10 @@ async def _report(
 
 
 async def _purge_below(
-    node: Node, erasures: Mapping[bytes, Erasure], host_blocks: int
+    node: Node, erasures: Mapping[bytes, Erasure], had_host_blocks: bool
 ) -> tuple[int, str]:
     """The blocks that were on disk, and what kept some from going."""
-    if node.writer and host_blocks:
+    if node.writer and had_host_blocks:
         await node.writer.wait_for_running_writes()
     blocks, problem = 0, ""
     try:

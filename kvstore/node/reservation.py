@@ -1,6 +1,5 @@
 """A write to the host tier: reserve, fill, commit."""
 
-from kvstore.core.index import Block
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.tiers.host.tier import HostTier
@@ -10,6 +9,8 @@ from kvstore_workers.writers import Writers
 # Each batch costs a round trip, which the engine overlaps with the copy of the batch before.
 _BATCH_BYTES = 128 << 20
 MAX_KEYS = 4096
+# So that the smallest blocks hold up the event loop for only a few milliseconds.
+_BATCH_BLOCKS = 2048
 
 
 def batch_blocks(namespace: Namespace, host: HostTier, writer: Writers | None) -> int:
@@ -19,7 +20,7 @@ def batch_blocks(namespace: Namespace, host: HostTier, writer: Writers | None) -
     share = max((host.size // 2 - host.reserved_bytes) // 2, host.size // 64)
     # Half the write queue at most, so that one batch can fill while another drains.
     size = min(_BATCH_BYTES, share, writer.cap // 2 if writer else share)
-    return max(size // namespace.block_bytes, 1)
+    return min(max(size // namespace.block_bytes, 1), _BATCH_BLOCKS)
 
 
 class Reservation:
@@ -40,25 +41,20 @@ class Reservation:
         self.stale = False
         self.successor: Reservation | None = None
         self._open = True
-        held = host.table(namespace).blocks
+        table = host.table(namespace)
+        found = table.find(span.keys[:MAX_KEYS])
         # With these pinned, making room for a chain's tail cannot evict its head.
-        self._anchors = [held[key] for key in (span.parent, *span.keys[:MAX_KEYS]) if key in held]
+        self._anchors = list(filter(None, [table.blocks.get(span.parent), *found]))
         host.index.pin(self._anchors)
-        self.slots: dict[int, Block] = {}
-        self.num_keys = 0
-        most = batch_blocks(namespace, host, writer)
         # A chain longer than the arena may evict its own head, once that has been written below.
-        passes_through = writer and not any(map(writer.lowest.is_delayed, self._anchors))
+        passes_through = writer and not writer.lowest.delays_any(self._anchors)
         spare_ancestors = ahead or (bool(self._anchors) and not passes_through)
-        for key in span.keys[:MAX_KEYS]:
-            if key not in held:
-                if len(self.slots) == most:
-                    break
-                slot = host.reserve(namespace, spare_ancestors, span.tenant)
-                if slot is None:
-                    break
-                self.slots[self.num_keys] = slot
-            self.num_keys += 1
+        lacking = [position for position, block in enumerate(found) if block is None]
+        most = min(batch_blocks(namespace, host, writer), len(lacking))
+        self.slots = host.reserve_many(namespace, most, spare_ancestors, span.tenant)
+        # Each slot's position in the span.
+        self.positions = lacking[: len(self.slots)]
+        self.num_keys = lacking[len(self.slots)] if len(self.slots) < len(lacking) else len(found)
         self.size = len(self.slots) * namespace.block_bytes
         host.reserved_bytes += self.size
         if not self.num_keys:
@@ -71,21 +67,23 @@ class Reservation:
             return Receipt(0, dropped=len(self.slots))
         self._close()
         host, writer, namespace, span = self._host, self._writer, self.namespace, self._span
-        filled = [
-            host.publish(
-                slot, namespace, span.keys[position], span.parent_of(position), span.tenant
-            )
-            for position, slot in self.slots.items()
-        ]
-        keys, held = span.keys[: self.num_keys], host.table(namespace).blocks
-        chain = [held[key] for key in keys if key in held]
+        keys, old = span.keys[: self.num_keys], []
+        if len(self.slots) == len(keys):
+            parents = [span.parent, *keys[:-1]]
+            chain = filled = host.publish_all(self.slots, namespace, keys, parents, span.tenant)
+        else:
+            new = [keys[at] for at in self.positions]
+            parents = list(map(span.parent_of, self.positions))
+            filled = host.publish_all(self.slots, namespace, new, parents, span.tenant)
+            chain = list(filter(None, host.table(namespace).find(keys)))
+            positions = set(self.positions)
+            old = [key for position, key in enumerate(keys) if position not in positions]
         # A chain's head is worth the most, but behind a window it is worth the least.
         host.index.touch(chain[::-1] if namespace.reach.window else chain)
         if self.successor and self.successor._open:
             host.index.pin(chain[-1:])
             self.successor._anchors += chain[-1:]
         if writer:
-            old = [key for position, key in enumerate(keys) if position not in self.slots]
             # A caller's keys may repeat, and then name one block.
             receipt = writer.write(namespace, span, list(dict.fromkeys(filled)), old)
         else:
@@ -95,7 +93,7 @@ class Reservation:
 
     def abort(self) -> None:
         self._close()
-        self._host.release([*self.slots.values(), *self._anchors])
+        self._host.release(self.slots + self._anchors)
         self._anchors = []
 
     def _close(self) -> None:

@@ -16,8 +16,9 @@ from kvstore.tiers.host.tier import HostTier
 # Some advice ends early when there are more chains than this, or more bytes in them.
 MAX_CHAINS, _MAX_BYTES = 4096, 128 << 20
 _BYTES_A_BLOCK = 256
-# Ranking takes the event loop's time, so one piece of advice gets no more blocks than this.
-_MAX_RANKED = 1 << 16
+# Ranking takes the event loop's time, so one piece of advice gets no more blocks than the first,
+# and no more than the second in one turn of the loop.
+_MAX_RANKED, _RANKED_AT_ONCE = 1 << 16, 2048
 _MAX_NAMES = 64
 # Advice lapses once its caller is late by as long as it said, and by this much more.
 _GRACE_SECONDS = 10.0
@@ -35,6 +36,8 @@ class _Given:
     # It ends once an engine's callers have released all of these.
     names: set[bytes]
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
+    # Ranks the next of its blocks.
+    ranking: asyncio.TimerHandle | None = None
 
 
 class Returns:
@@ -67,8 +70,9 @@ class Returns:
             self._end(earlier)
         blocks = self._blocks(namespaces, span)
         size = _BYTES_A_BLOCK * max(len(blocks), len(span)) + prefetch_bytes
-        chain = self._host.policy.advise(advice, blocks)
+        chain = self._host.policy.advise(advice, blocks[:_RANKED_AT_ONCE], len(blocks))
         given = _Given(namespace, last_key, chain, size, set(names))
+        self._rank_later(given, blocks, _RANKED_AT_ONCE)
         given.timers += [self._after(delay, prefetch) for delay in _prefetch_delays(advice)]
         given.timers.append(self._after(_lifetime(advice), self._end, given))
         self._by_last_key.setdefault(namespace, {})[last_key] = given
@@ -82,7 +86,8 @@ class Returns:
     def mark_returned(self, namespaces: Sequence[Namespace], span: Span) -> None:
         """A request has come. Its span may start after the advice's end, at its device hit's."""
         for ending in filter(None, map(self._by_last_key.get, namespaces)):
-            for given in list(filter(None, map(ending.get, {span.parent or b"", *span.keys}))):
+            found = filter(None, map(ending.get, itertools.chain([span.parent or b""], span.keys)))
+            for given in dict.fromkeys(found):
                 if given.chain.advice.outlook is not Outlook.RETAINED:
                     self._end(given)
 
@@ -92,6 +97,13 @@ class Returns:
             if not given.names:
                 self._end(given)
 
+    def _rank_later(self, given: _Given, blocks: list[tuple[Table, bytes]], start: int) -> None:
+        def rank() -> None:
+            self._host.policy.extend(given.chain, blocks[start : start + _RANKED_AT_ONCE])
+            self._rank_later(given, blocks, start + _RANKED_AT_ONCE)
+
+        given.ranking = self._after(0, rank) if start < len(blocks) else None
+
     def _end(self, given: _Given) -> None:
         ending = self._by_last_key[given.namespace]
         del ending[given.last_key], self.given[given]
@@ -100,6 +112,8 @@ class Returns:
         self._over.pop(given, None)
         self._size -= given.size
         self._host.policy.withdraw(given.chain)
+        if given.ranking:
+            given.ranking.cancel()
         while given.timers:
             given.timers.pop().cancel()
 

@@ -9,6 +9,7 @@ from itertools import starmap
 from kvstore.core.errors import ConflictError
 from kvstore.core.index import Block
 from kvstore.core.namespace import Namespace
+from kvstore.core.split_dict import NUM_PARTS
 from kvstore.node.engines import RankControl
 from kvstore.node.node import Node
 
@@ -40,8 +41,8 @@ class HostTracker:
     def __init__(self, node: Node, control: RankControl) -> None:
         self._host = node.host
         self._departures = _Departures(partial(control.evicted, on_disk=False))
-        # Each with the label that the engine gave it.
-        self._tracked: dict[Block, bytes] = {}
+        # Each with the label that the engine gave it. They are split as a SplitDict's keys are.
+        self._tracked: list[dict[Block, bytes]] = [{} for _ in range(NUM_PARTS)]
 
     def track(
         self, namespaces: Sequence[Namespace], keys: Iterable[bytes], label: bytes
@@ -49,20 +50,22 @@ class HostTracker:
         """The positions of the blocks that all of them have."""
         self._departures.send()
         self._host.watchers.add(self._on_free)
-        tables = [self._host.table(namespace).blocks for namespace in namespaces]
-        positions = []
-        for position, key in enumerate(keys):
-            if all(key in table for table in tables):
-                self._tracked.update((table[key], label) for table in tables)
+        keys, positions = list(keys), []
+        found = [self._host.table(namespace).find(keys) for namespace in namespaces]
+        for position, blocks in enumerate(zip(*found, strict=True)):
+            if None not in blocks:
+                for block in blocks:
+                    self._tracked[block.key[-1]][block] = label
                 positions.append(position)
         return positions
 
     def close(self) -> None:
         self._host.watchers.discard(self._on_free)
 
-    def _on_free(self, block: Block) -> None:
-        if block in self._tracked:
-            self._departures.add(self._tracked.pop(block) + block.key)
+    def _on_free(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            if (label := self._tracked[block.key[-1]].pop(block, None)) is not None:
+                self._departures.add(label + block.key)
 
 
 class DiskTracker:

@@ -147,7 +147,7 @@ class BlockRoutes:
             return 0
         size = namespace.block_bytes
         with memoryview(data) as source:
-            for position, slot in reservation.slots.items():
+            for position, slot in zip(reservation.positions, reservation.slots, strict=True):
                 target = self._node.host.view(slot, namespace)
                 target[:] = source[position * size : (position + 1) * size]
         writes.append(reservation.commit())

@@ -1,7 +1,6 @@
 """Runs the node service until it is told to stop."""
 
 import asyncio
-import gc
 import logging
 import os
 import shutil
@@ -29,6 +28,7 @@ from kvstore.server.access import Access, Right, server_credentials
 from kvstore.server.admin_routes import AdminRoutes
 from kvstore.server.block_routes import BlockRoutes
 from kvstore.server.cache_routes import CacheRoutes
+from kvstore.server.collector import Collector
 from kvstore.server.doctor import check_arena
 from kvstore.server.logs import configure_logging
 from kvstore.server.metrics import serve_metrics
@@ -123,7 +123,8 @@ async def _serve(
         if config.metrics_listen:
             # Last, so that a probe passes only once every socket is served.
             serve_metrics(node, Address.parse(config.metrics_listen), problem)
-        gc.freeze()
+        collecting = node.tasks.start(Collector(lambda: node.host.index.num_blocks).run())
+        stack.callback(collecting.cancel)
         log.info("ready on %s, with %s", ", ".join(bound), format_size(node.host.size))
         arena = check_arena(node.host.size, node.numa_nodes, node.host.location)
         if arena["advice"]:

@@ -241,8 +241,8 @@ class SessionProtocol(asyncio.Protocol):
             reserved = pb.Reserved()
             if reservation:
                 reserved.num_keys = reservation.num_keys
-                reserved.positions.extend(reservation.slots)
-                reserved.offsets.extend(slot.slot for slot in reservation.slots.values())
+                reserved.positions.extend(reservation.positions)
+                reserved.offsets.extend([slot.slot for slot in reservation.slots])
             self._send(request_id, reserved=reserved)
 
         namespace = self._session.namespace_of(request.shard.rank, request.shard.namespace_id)

@@ -183,8 +183,8 @@ def span_to_wire(span: Span) -> session_pb2.Span:
 
 def span_from_wire(span: session_pb2.Span) -> Span:
     keys = span.keys[:]
-    if len(set(map(len, keys))) > 1:
-        raise ValueError("the keys of one chain are all as long")
+    if len(lengths := set(map(len, keys))) > 1 or 0 in lengths:
+        raise ValueError("the keys of one chain are all as long, and none is empty")
     return Span(keys, span.parent or None, stated_tenant(span.tenant, span.salted))
 
 

@@ -49,7 +49,7 @@ def test_it_loses_next_to_nothing_where_lru_is_good(capacity):
 @pytest.mark.parametrize("name", POLICIES)
 def test_no_block_goes_before_its_descendants_or_while_pinned_and_none_is_lost(name):
     draw, table, freed = random.Random(0), Table(), []
-    index, leases = Index(POLICIES[name](), freed.append), []
+    index, leases = Index(POLICIES[name](), freed.extend), []
     for chain in as_keys(chats(800, at_once=8)):
         if draw.random() < 0.8:
             index.record_request(table, chain)
@@ -143,7 +143,7 @@ def test_what_it_remembers_follows_the_tiers_size_within_bounds(monkeypatch, hel
     assert len(policy._expected) + len(policy._expected_before) < marks + 100
     assert sum(map(len, past._bands)) < 1000
     waiting = sum(cohort.away for band in past._bands for cohort in band)
-    assert waiting == sum(mark.blocks for mark in past._marks.values())
+    assert waiting == sum(mark.blocks for mark in past._marks.of_scope[0].values())
 
 
 def test_what_it_remembers_of_saves_is_bounded_with_or_without_requests(monkeypatch):

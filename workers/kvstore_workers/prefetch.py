@@ -256,7 +256,7 @@ class Prefetcher:
 
         batch.moment = self._erased.moment
         keys = [read.key for read in batch.reads]
-        into = [self._host.view(read.slot, batch.namespace) for read in batch.reads]
+        into = self._host.views([read.slot for read in batch.reads], batch.namespace)
         stragglers = await self._lower.read(
             batch.namespace, keys, into, report, batch.interrupt, judge
         )

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 
 from kvstore.core.index import Block
 from kvstore.core.keys import Span
@@ -13,13 +14,16 @@ from kvstore.core.namespace import Namespace
 from kvstore.core.stats import DISK_FAILED, REDIS_FAILED, REFUSALS
 from kvstore.core.tiers import HostMemory, LowerTier, Outgoing
 from kvstore_workers.backlog import Backlog, Delay, Receipt
+from kvstore_workers.renewals import Renewals
 from kvstore_workers.tasks import Tasks
 
 BATCH_BYTES = 16 << 20
-_BATCH_BLOCKS = 4096
+_BATCH_BLOCKS = 2048
 _MAX_UNCHECKED_KEYS = 1 << 20
 # A prefix that keeps hitting in host memory is renewed in the tier this often.
 _RENEW_SECONDS = 1.0
+# More keys than this are renewed at a steady pace, which leaves us and the tier time to serve.
+_RENEWED_AT_ONCE, _RENEWED_A_SECOND = 4096, 1 << 16
 # The pause after a failed write. It doubles while the tier is up and yet takes nothing.
 _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 4.0
 
@@ -52,6 +56,8 @@ class WriteBack:
         # Set once a wait for room has failed, so that a slow link holds up no more saves.
         self._congested = False
         self._enabled = True
+        # How many clears are giving up blocks of the backlogs, from which none is sent meanwhile.
+        self._clears = 0
         # Blocks that found the queue full. Their commits wait for them.
         self._overflow = Backlog(host, self._count_lost)
         # Blocks that the tier failed to take, or has lost. One batch at a time goes.
@@ -61,8 +67,9 @@ class WriteBack:
         self._retry_pause = _RETRY_SECONDS
         # Namespaces whose last write failed. They are tried with a single block.
         self._failing: set[Namespace] = set()
-        self._unchecked_keys = 0
-        self._used: dict[Namespace, dict[bytes, None]] = {}
+        # The keys that the tier is still to be asked about: those of commits, and of hits.
+        self._unchecked_keys = self._unrenewed_keys = 0
+        self._used: dict[Namespace, Renewals] = {}
         self._renew_timer: asyncio.TimerHandle | None = None
 
     @property
@@ -72,11 +79,14 @@ class WriteBack:
     def is_delayed(self, block: Block) -> bool:
         return block in self._overflow or block in self._retries
 
+    def delays_any(self, blocks: Sequence[Block]) -> bool:
+        return bool(self._overflow or self._retries) and any(map(self.is_delayed, blocks))
+
     def is_pending(self, namespace: Namespace, key: bytes) -> bool:
         """Whether the block may yet be written without anyone asking again."""
         block = self._host.table(namespace).blocks.get(key)
         waits = block and (block in self._queued or self.is_delayed(block))
-        return bool(waits or key in self._used.get(namespace, ()))
+        return bool(waits or (namespace in self._used and key in self._used[namespace].keys))
 
     async def wait_for_room(self, nbytes: int, timeout: float) -> None:
         """A burst of saves is slowed to the tier's pace, as long as the tier keeps up at all."""
@@ -109,12 +119,13 @@ class WriteBack:
 
     def renew(self, namespace: Namespace, keys: Sequence[bytes]) -> None:
         """Soon, tell the tier that these blocks were used, and write those that it has lost."""
-        if not keys or self._unchecked_keys > _MAX_UNCHECKED_KEYS or not self._may_write(namespace):
+        if not keys or self._unrenewed_keys > _MAX_UNCHECKED_KEYS or not self._may_write(namespace):
             return
-        used = self._used.setdefault(namespace, {})
-        self._unchecked_keys -= len(used)
-        used.update(dict.fromkeys(keys))
-        self._unchecked_keys += len(used)
+        if (used := self._used.get(namespace)) is None:
+            used = self._used[namespace] = Renewals()
+        self._unrenewed_keys -= len(used)
+        used.add(keys)
+        self._unrenewed_keys += len(used)
         if not self._renew_timer:
             self._renew_timer = self._loop.call_later(_RENEW_SECONDS, self._renew_used)
 
@@ -128,10 +139,16 @@ class WriteBack:
 
     async def drain(self, timeout: float) -> bool:
         """Before a clear: give up what paused namespaces have not sent, and wait for the rest."""
-        self._overflow.discard(self._is_paused)
-        self._retries.discard(self._is_paused)
         for namespace in list(filter(self._is_paused, self._used)):
-            self._unchecked_keys -= len(self._used.pop(namespace))
+            self._unrenewed_keys -= len(self._used.pop(namespace))
+        self._clears += 1
+        try:
+            for backlog in (self._overflow, self._retries):
+                while backlog.discard_some(self._is_paused, _BATCH_BLOCKS):
+                    await asyncio.sleep(0)
+        finally:
+            self._clears -= 1
+            self._loop.call_soon(self._pump)
         tasks = set(self.tasks.running)
         return not tasks or not (await asyncio.wait(tasks, timeout=timeout))[1]
 
@@ -159,8 +176,8 @@ class WriteBack:
         if not self._may_write(namespace):
             self._retry_later(dict.fromkeys(blocks, delay), "queue_full")
             return
-        for block in filter(self._retries.__contains__, blocks if self._retries else ()):
-            self._retries.remove(block)
+        if self._retries:
+            self._retries.remove(blocks)
         for start in range(0, len(blocks), step):
             batch = blocks[start : start + step]
             if self.has_room(len(batch) * namespace.block_bytes):
@@ -170,7 +187,7 @@ class WriteBack:
 
     def _pump(self) -> None:
         """Move blocks from the backlogs to the queue, while it has room for a whole batch."""
-        while self._enabled:
+        while self._enabled and not self._clears:
             retry_is_due = bool(self._retries) and not (self._retrying or self._retry_timer)
             backlog = self._retries if retry_is_due else self._overflow
             if not backlog:
@@ -224,13 +241,13 @@ class WriteBack:
         causes: dict[int, str] = {}
         if any(block.tenant for block in blocks):
             may_write = not self._may_write_tenants or await self._may_write_tenants()
-            held_back = (x.tenant and not (may_write and x.table) for x in blocks)
+            held_back = [x.tenant and not (may_write and x.is_visible) for x in blocks]
             causes = {at: self._failure for at, is_held in enumerate(held_back) if is_held}
         positions = [at for at in range(len(blocks)) if at not in causes]
-        if sent := [blocks[at] for at in positions]:
+        if sent := [blocks[at] for at in positions] if causes else blocks:
             outgoing = Outgoing(
                 [block.key for block in sent],
-                [self._host.view(block, namespace) for block in sent],
+                self._host.views(sent, namespace),
                 [block.parent for block in sent],
                 lambda position: self._host.is_promising(sent[position]),
                 [block.tenant for block in sent],
@@ -241,11 +258,12 @@ class WriteBack:
 
     def _settle(self, batch: Mapping[Block, Delay], causes: Mapping[int, str]) -> bool:
         """Tell the commits what became of their blocks. Says whether any will be tried again."""
-        blocks, written = list(batch), Counter(batch.values())
         by_cause: dict[str, dict[Block, Delay]] = {}
-        for position, cause in sorted(causes.items()):
-            delay = by_cause.setdefault(cause, {})[blocks[position]] = batch[blocks[position]]
-            written[delay] -= 1
+        blocks, written = list(batch), Counter(batch.values())
+        for cause, positions in groupby(sorted(causes), causes.__getitem__):
+            unwritten = {blocks[at]: batch[blocks[at]] for at in positions}
+            by_cause.setdefault(cause, {}).update(unwritten)
+            written.subtract(Counter(unwritten.values()))
         for delay, count in written.items():
             for receipt in delay.receipts:
                 receipt.settle(count)
@@ -253,21 +271,21 @@ class WriteBack:
             if cause not in REFUSALS:
                 self._retry_later(unwritten, cause)
                 continue
-            for delay in unwritten.values():
-                self._count_lost(replace(delay, cause=delay.cause and cause))
+            for delay, count in Counter(unwritten.values()).items():
+                self._count_lost(replace(delay, cause=delay.cause and cause), count)
         return any(cause not in REFUSALS for cause in by_cause)
 
     def _retry_later(self, blocks: Mapping[Block, Delay], cause: str) -> None:
         """Their commits hear now that they are not in the tier, since an outage may last."""
-        later: Delay | None = None
-        for block, delay in blocks.items():
+        for delay, group in groupby(blocks, blocks.__getitem__):
+            alike, later = list(group), Delay(delay.namespace, cause)
             for receipt in delay.receipts:
-                receipt.settle(1, dropped=1)
-            later = later or Delay(delay.namespace, cause)
-            if block.table is None or self._is_paused(delay.namespace):
-                self._count_lost(later)
-            else:
-                self._delay(self._retries, [block], later if delay.cause else delay)
+                receipt.settle(len(alike), dropped=len(alike))
+            is_paused = self._is_paused(delay.namespace)
+            kept = [] if is_paused else [block for block in alike if block.table is not None]
+            if lost := len(alike) - len(kept):
+                self._count_lost(later, lost)
+            self._delay(self._retries, kept, later if delay.cause else delay)
 
     def _delay(self, backlog: Backlog, blocks: Sequence[Block], delay: Delay) -> None:
         backlog.add(blocks, delay)
@@ -279,15 +297,15 @@ class WriteBack:
         self._retry_timer = None
         self._pump()
 
-    def _on_free(self, block: Block) -> None:
-        self._overflow.forget(block)
-        self._retries.forget(block)
+    def _on_free(self, blocks: list[Block]) -> None:
+        for backlog in filter(None, (self._overflow, self._retries)):
+            backlog.forget(blocks)
 
-    def _count_lost(self, delay: Delay) -> None:
+    def _count_lost(self, delay: Delay, count: int) -> None:
         if delay.cause:
-            self._dropped[delay.cause] += 1
+            self._dropped[delay.cause] += count
         for receipt in delay.receipts:
-            receipt.settle(1, dropped=1)
+            receipt.settle(count, dropped=count)
 
     async def _refill(self, namespace: Namespace, keys: Sequence[bytes], receipt: Receipt) -> None:
         is_below = await self._lower.renew(namespace, keys)
@@ -301,7 +319,17 @@ class WriteBack:
         self._submit(namespace, blocks, receipt)
 
     def _renew_used(self) -> None:
-        used, self._used, self._renew_timer = self._used, {}, None
+        used, room, self._renew_timer = {}, _RENEWED_AT_ONCE, None
+        while self._used and room:
+            # Namespaces take turns.
+            waiting = self._used.pop(namespace := next(iter(self._used)))
+            used[namespace] = dict.fromkeys(waiting.take(room))
+            room -= len(used[namespace])
+            if waiting:
+                self._used[namespace] = waiting
+        if self._used:
+            pause = _RENEWED_AT_ONCE / _RENEWED_A_SECOND
+            self._renew_timer = self._loop.call_later(pause, self._renew_used)
         self.tasks.start(self._renew(used))
 
     async def _renew(self, used: Mapping[Namespace, dict[bytes, None]]) -> None:
@@ -309,7 +337,7 @@ class WriteBack:
             # Where a block is lost its ancestors may be too, and it is of no use without them.
             lost = await self._find_lost(namespace, list(keys))
             await self._find_lost(namespace, _ancestors(lost, keys))
-            self._unchecked_keys -= len(keys)
+            self._unrenewed_keys -= len(keys)
             self._pump()
 
     async def _find_lost(self, namespace: Namespace, keys: Sequence[bytes]) -> list[Block]:
@@ -332,8 +360,9 @@ def _ancestors(blocks: Sequence[Block], known: Mapping[bytes, None]) -> list[byt
     """The keys of these blocks' ancestors in host memory, but for those that are known."""
     found: dict[bytes, None] = {}
     for block in blocks:
-        held, key = block.table.blocks if block.table else {}, block.parent
-        while key and key in held and key not in known and key not in found:
-            found[key] = None
-            key = held[key].parent
+        key = block.parent
+        while key and key not in known and key not in found and block.table:
+            if not (parent := block.table.blocks.get(key)):
+                break
+            found[key], key = None, parent.parent
     return list(found)

@@ -6,8 +6,10 @@ fixed share of the tier is kept on a caller's word alone.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 
 from kvstore.core.advice import Advice, Outlook
 from kvstore.core.index import Block, Table
@@ -86,18 +88,29 @@ class Advised(Policy[Block]):
         self._awaited: dict[tuple[Table | None, bytes], AdvisedChain] = {}
         self.advised_size = 0
 
-    def advise(self, advice: Advice, names: Sequence[tuple[Table, bytes]]) -> AdvisedChain:
-        """Rank these blocks, given head first, by the advice until `withdraw`."""
-        chain = AdvisedChain(advice, self._clock(), len(names))
+    def advise(
+        self, advice: Advice, names: Sequence[tuple[Table, bytes]], length: int = 0
+    ) -> AdvisedChain:
+        """Rank these blocks, given head first, by the advice until `withdraw`.
+
+        `length` is the whole chain's, if `extend` is to add the rest.
+        """
+        chain = AdvisedChain(advice, self._clock(), length or len(names))
         self._chains[chain] = None
-        for table, key in names:
-            if block := table.blocks.get(key):
-                if chain.may_take_from(block.stamp):
-                    self._adopt(block, chain)
-            elif chain.may_take_from(self._awaited.get((table, key))):
-                chain.awaited.append((table, key))
-        self._awaited.update(dict.fromkeys(chain.awaited, chain))
+        self.extend(chain, names)
         return chain
+
+    def extend(self, chain: AdvisedChain, names: Iterable[tuple[Table, bytes]]) -> None:
+        held, awaited = dict[Block, None](), []
+        for name in names:
+            if block := name[0].blocks.get(name[1]):
+                if type(block.stamp) is not AdvisedChain or chain.may_take_from(block.stamp):
+                    held[block] = None
+            elif chain.may_take_from(self._awaited.get(name)):
+                awaited.append(name)
+        self._adopt(list(held), chain)
+        chain.awaited += awaited
+        self._awaited.update(dict.fromkeys(awaited, chain))
 
     def withdraw(self, chain: AdvisedChain) -> None:
         del self._chains[chain]
@@ -113,8 +126,11 @@ class Advised(Policy[Block]):
         for block in filter(None, held):
             block.used_at, block.was_hit = now, True
         if self.advised_size:
-            returned = self._make_ordinary(list(filter(_ends_with_request, filter(None, held))))
-            held = [None if each and type(each.stamp) is AdvisedChain else each for each in held]
+            advised = _advised_among(filter(None, held))
+            ending = [x for x in advised if x.stamp.advice.outlook is not Outlook.RETAINED]
+            returned = self._make_ordinary(ending)
+            if len(ending) < len(advised):
+                held = [None if x and type(x.stamp) is AdvisedChain else x for x in held]
         self._ordinary.num_blocks = self.num_blocks
         self._ordinary.request(scope, keys, held, passed)
         self._ordinary.use(returned, None)
@@ -124,19 +140,25 @@ class Advised(Policy[Block]):
         for block in chain:
             block.used_at = now
         if self._chains:
-            chain = [block for block in chain if not self._keeps(block)]
+            if self._awaited:
+                self._adopt_awaited(chain)
+            if advised := _advised_among(chain):
+                for owner, blocks in groupby(advised, attrgetter("stamp")):
+                    self._enqueue([block for block in blocks if block in owner.parked], owner)
+                chain = [block for block in chain if type(block.stamp) is not AdvisedChain]
             parent = None if parent and type(parent.stamp) is AdvisedChain else parent
         self._ordinary.use(chain, parent)
 
-    def pop(self) -> Block | None:
-        if not self.advised_size or not (furthest := self._ranking.furthest(now := self._clock())):
-            return self._ordinary.pop()
-        trusted = self.advised_size <= self._trusted
-        return self._pop_either(furthest, self._ordinary.pop, trusted, now)
+    def victims(self) -> Iterator[Block]:
+        if not self.advised_size:
+            return self._ordinary.victims()
+        return self._mixed_victims(
+            self._ranking, self._ordinary.victims, lambda: self.advised_size <= self._trusted
+        )
 
     def restore(self, block: Block) -> None:
         if type(block.stamp) is AdvisedChain:
-            self._enqueue(block)
+            self._enqueue([block], block.stamp)
         else:
             self._ordinary.restore(block)
 
@@ -145,65 +167,82 @@ class Advised(Policy[Block]):
             return block.stamp.advice.outlook is not Outlook.OVER
         return block.was_hit or self._ordinary.is_promising(block)
 
-    def discard(self, block: Block) -> None:
-        self._let_go(block)
+    def discard(self, blocks: Sequence[Block]) -> None:
+        if self.advised_size:
+            self._let_go(blocks)
+        self._ordinary.discard(blocks)
 
-    def _pop_either(
+    def _mixed_victims(
         self,
-        furthest: AdvisedChain,
-        pop_ordinary: Callable[[], Block | None],
-        trusted: bool,
-        now: float,
-    ) -> Block:
-        wait = furthest.wait(now)
-        if wait < math.inf and (block := pop_ordinary()):
-            if trusted or now - block.used_at >= wait:
-                return block
-            self._ordinary.restore(block)
-        block, _ = furthest.queue.popitem()
-        furthest.parked.add(block)
-        return block
+        ranking: ChainRanking,
+        ordinary_victims: Callable[[], Iterator[Block]],
+        is_trusted: Callable[[], bool],
+    ) -> Iterator[Block]:
+        """Each is an ordinary block or the furthest chain's last, whichever is needed later."""
+        now, ordinary = self._clock(), ordinary_victims()
+        while True:
+            furthest = ranking.furthest(now)
+            wait, block = furthest.wait(now) if furthest else 0.0, None
+            if wait < math.inf:
+                # A block may have been restored since the ordinary ones ran out.
+                block = next(ordinary, None) or next(ordinary := ordinary_victims(), None)
+            if not furthest:
+                if not block:
+                    return
+                yield block
+            elif block and (now - block.used_at >= wait or is_trusted()):
+                yield block
+            else:
+                if block:
+                    self._ordinary.restore(block)
+                block, _ = furthest.queue.popitem()
+                furthest.parked.add(block)
+                yield block
+                if block.table is None:  # It must not count towards the trusted share.
+                    self._let_go([block])
 
-    def _keeps(self, block: Block) -> bool:
-        """Whether a block that is in use is ours to rank."""
-        chain = self._awaited.pop((block.table, block.key), None)
-        if chain and chain.may_take_from(block.stamp):
-            self._adopt(block, chain)
-        elif type(block.stamp) is AdvisedChain and block in block.stamp.parked:
-            self._enqueue(block)
-        return type(block.stamp) is AdvisedChain
+    def _adopt_awaited(self, blocks: Sequence[Block]) -> None:
+        taken: dict[AdvisedChain, list[Block]] = {}
+        for block in blocks:
+            chain = self._awaited.pop((block.table, block.key), None)
+            if chain and chain.may_take_from(block.stamp):
+                taken.setdefault(chain, []).append(block)
+        for chain, its_blocks in taken.items():
+            self._adopt(its_blocks, chain)
 
-    def _adopt(self, block: Block, chain: AdvisedChain) -> None:
-        self._let_go(block)
-        block.stamp = chain
-        self.advised_size += block.size
-        if block.parked:
-            chain.parked.add(block)
-        else:
-            self._enqueue(block)
+    def _adopt(self, blocks: list[Block], chain: AdvisedChain) -> None:
+        self.discard(blocks)
+        for block in blocks:
+            block.stamp = chain
+        self._count(blocks, +1)
+        chain.parked.update([block for block in blocks if block.parked])
+        self._enqueue([block for block in blocks if not block.parked], chain)
 
-    def _enqueue(self, block: Block) -> None:
-        chain = block.stamp
-        self._ranking.expect_block(chain)
-        chain.parked.discard(block)
-        chain.queue[block] = None
+    def _enqueue(self, blocks: list[Block], chain: AdvisedChain) -> None:
+        if blocks:
+            self._ranking.expect_block(chain)
+            chain.parked.difference_update(blocks)
+            chain.queue.update(dict.fromkeys(blocks))
 
     def _make_ordinary(self, blocks: Sequence[Block]) -> list[Block]:
         """Returns those that the ordinary policy must be given. The index restores the others."""
-        for block in blocks:
-            self._let_go(block)
+        self._let_go(blocks)
         return [block for block in blocks if not block.parked]
 
-    def _let_go(self, block: Block) -> None:
-        if type(chain := block.stamp) is not AdvisedChain:
-            self._ordinary.discard(block)
-        else:
-            block.stamp = None
-            self.advised_size -= block.size
-            chain.parked.discard(block)
-            chain.queue.pop(block, None)
+    def _let_go(self, blocks: Sequence[Block]) -> None:
+        """Those of them that are under advice leave their chains."""
+        advised = []
+        for block in blocks:
+            if type(chain := block.stamp) is AdvisedChain:
+                block.stamp = None
+                chain.parked.discard(block)
+                chain.queue.pop(block, None)
+                advised.append(block)
+        self._count(advised, -1)
+
+    def _count(self, blocks: list[Block], sign: int) -> None:
+        self.advised_size += sign * sum([block.size for block in blocks])
 
 
-def _ends_with_request(block: Block) -> bool:
-    chain = block.stamp
-    return type(chain) is AdvisedChain and chain.advice.outlook is not Outlook.RETAINED
+def _advised_among(blocks: Iterable[Block]) -> list[Block]:
+    return [block for block in blocks if type(block.stamp) is AdvisedChain]

@@ -1,10 +1,10 @@
 """Advice under quotas: it orders a tenant's own blocks, and wins the tenant no more room."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from kvstore.core.index import Block
+from kvstore.core.index import Block, sizes_by_tenant
 from kvstore.core.policy.advised import TRUSTED_SHARE, Advised, AdvisedChain, ChainRanking
 from kvstore.core.policy.by_tenant import ByTenant
 
@@ -31,26 +31,29 @@ class AdvisedByTenant(Advised):
             if not self._ranking_of[tenant].chains:
                 del self._ranking_of[tenant], self._size_of[tenant]
 
-    def pop_of(self, tenant: bytes) -> Block | None:
-        """As `pop` would in a tier of the tenant's quota that held only its blocks."""
-        size, now = self._size_of[tenant], self._clock()
-        if not size or not (furthest := self._ranking_of[tenant].furthest(now)):
-            return self._by_tenant.pop_of(tenant)
-        trusted = size <= TRUSTED_SHARE * self._quota_of(tenant)
-        return self._pop_either(furthest, partial(self._by_tenant.pop_of, tenant), trusted, now)
+    def victims_of(self, tenant: bytes) -> Iterator[Block]:
+        """As `victims` would in a tier of the tenant's quota that held only its blocks."""
+        ordinary = partial(self._by_tenant.victims_of, tenant)
+        if not self._size_of[tenant]:
+            return ordinary()
+        trusted = TRUSTED_SHARE * self._quota_of(tenant)
+        return self._mixed_victims(
+            self._ranking_of[tenant], ordinary, lambda: self._size_of[tenant] <= trusted
+        )
 
-    def _adopt(self, block: Block, chain: AdvisedChain) -> None:
-        # In another tenant's chain, a block would be out of its own quota's reach.
-        if self._tenant_of.setdefault(chain, block.tenant) == block.tenant:
-            self._ranking_of[block.tenant].chains[chain] = None
-            super()._adopt(block, chain)
-            self._size_of[block.tenant] += block.size
+    def _adopt(self, blocks: list[Block], chain: AdvisedChain) -> None:
+        if blocks:
+            tenant = self._tenant_of.setdefault(chain, blocks[0].tenant)
+            self._ranking_of[tenant].chains[chain] = None
+            # In another tenant's chain, a block would be out of its own quota's reach.
+            super()._adopt([block for block in blocks if block.tenant == tenant], chain)
 
-    def _enqueue(self, block: Block) -> None:
-        self._ranking_of[block.tenant].expect_block(block.stamp)
-        super()._enqueue(block)
+    def _enqueue(self, blocks: list[Block], chain: AdvisedChain) -> None:
+        if blocks:
+            self._ranking_of[self._tenant_of[chain]].expect_block(chain)
+            super()._enqueue(blocks, chain)
 
-    def _let_go(self, block: Block) -> None:
-        if type(block.stamp) is AdvisedChain:
-            self._size_of[block.tenant] -= block.size
-        super()._let_go(block)
+    def _count(self, blocks: list[Block], sign: int) -> None:
+        for tenant, size in sizes_by_tenant(blocks):
+            self._size_of[tenant] += sign * size
+            self.advised_size += sign * size

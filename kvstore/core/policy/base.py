@@ -1,7 +1,7 @@
 """What a policy is asked, and what it keeps on each block."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 
@@ -33,6 +33,29 @@ def empty_ring() -> Entry:
     return seam
 
 
+def move_to_end(seam: Entry, entries: Iterable[Entry]) -> None:
+    """Make these a ring's newest, in this order. Each may be in any ring, or in none."""
+    last = seam.older
+    for entry in entries:
+        if entry is not last:
+            older = entry.older
+            if older is not None:
+                older.newer = newer = entry.newer
+                newer.older = older
+            entry.older = last
+            last.newer = last = entry
+    last.newer, seam.older = seam, last
+
+
+def drain(seam: Entry) -> Iterator[Any]:
+    """Unlinks the oldest entry each time that it is asked. The ring may change in between."""
+    while (oldest := seam.newer) is not seam:
+        seam.newer = newer = oldest.newer
+        newer.older = seam
+        oldest.older = oldest.newer = None
+        yield oldest
+
+
 T = TypeVar("T", bound=Entry)
 
 
@@ -58,17 +81,23 @@ class Policy(ABC, Generic[T]):
         self.use(chain, None)
 
     @abstractmethod
-    def pop(self) -> T | None:
-        """Remove and return the block that is least worth keeping."""
+    def victims(self) -> Iterator[T]:
+        """Each step removes and gives the block that is least worth keeping.
+
+        `restore` may be called between steps. Evicted blocks are discarded after the last step.
+        """
 
     @abstractmethod
     def restore(self, block: T) -> None:
-        """A block that was popped while it could not go, now can. It has not been used since."""
+        """A victim that could not go, now can. It has not been used since."""
 
     def is_promising(self, block: T) -> bool:
         """Whether there is a sign that it will be asked for again."""
         return False
 
-    def discard(self, block: T) -> None:
-        """Forget a block, if it is known."""
-        block.unlink()
+    def discard(self, blocks: Sequence[T]) -> None:
+        """Forget these blocks, if they are known."""
+        for block in blocks:
+            block.stamp = None
+            if block.older is not None:
+                block.unlink()

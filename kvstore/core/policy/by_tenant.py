@@ -5,7 +5,7 @@ requests, so no other tenant's traffic changes what it learns or remembers.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -30,17 +30,16 @@ class Twin(Entry):
     __slots__ = ("block",)
 
     def __init__(self, block: Block) -> None:
-        super().__init__()
         self.key = block.key
+        self.older = self.newer = self.stamp = None
         self.block: Block | None = block
 
 
 class TwinnedBlock(Block):
-    __slots__ = ("twin",)
+    """Its maker sets `twin` to None."""
 
-    def __init__(self, slot: int, size: int) -> None:
-        super().__init__(slot, size)
-        self.twin: Twin | None = None
+    __slots__ = ("twin",)
+    twin: Twin | None
 
 
 @dataclass(slots=True)
@@ -64,18 +63,21 @@ class Floods:
     def __contains__(self, tenant: bytes) -> bool:
         return tenant in self._now or tenant in self._before
 
-    def count_write(self, tenant: bytes, size: int) -> None:
-        if self._total + size > self._capacity:
-            self._written.clear()
-            self._total, self._now, self._before = 0, set(), self._now
-        self._total += size
-        self._written[tenant] += size
-        if self._written[tenant] > max(self._quota_of(tenant), _LEAST_FLOOD * self._capacity):
-            self._now.add(tenant)
+    def count_writes(self, tenant: bytes, size: int, count: int) -> None:
+        while count:
+            if self._total + size > self._capacity:
+                self._written.clear()
+                self._total, self._now, self._before = 0, set(), self._now
+            fitting = min(count, max((self._capacity - self._total) // size, 1))
+            count -= fitting
+            self._total += fitting * size
+            self._written[tenant] += fitting * size
+            if self._written[tenant] > max(self._quota_of(tenant), _LEAST_FLOOD * self._capacity):
+                self._now.add(tenant)
 
 
 class ByTenant(Policy[Any]):
-    """Of `TwinnedBlock`s. A block that one ranking has popped keeps its place in the other."""
+    """Of `TwinnedBlock`s. One ranking's victim keeps its place in the other."""
 
     def __init__(
         self,
@@ -115,23 +117,22 @@ class ByTenant(Policy[Any]):
                 self._common.use_without_learning(blocks)
             else:
                 self._common.use(blocks, parent)
-            twins = [block.twin or self._add_twin(block) for block in blocks]
+            twins = self._twins_of(blocks)
             before = parent.twin if parent and parent.tenant == tenant else None
             self._own[tenant].policy.use(twins, before)
             parent = blocks[-1]
 
-    def pop(self) -> Block | None:
-        return self._common.pop()
+    def victims(self) -> Iterator[Block]:
+        return self._common.victims()
 
-    def pop_of(self, tenant: bytes) -> Block | None:
+    def victims_of(self, tenant: bytes) -> Iterator[Block]:
         own = self._own.get(tenant)
-        twin = own.policy.pop() if own else None
-        return twin.block if twin else None
+        return map(attrgetter("block"), own.policy.victims() if own else ())
 
     def restore(self, block: TwinnedBlock) -> None:
         if not block.older:
             self._common.restore(block)
-        if not (twin := block.twin or self._add_twin(block)).older:
+        if not (twin := block.twin or self._twins_of([block])[0]).older:
             self._own[block.tenant].policy.restore(twin)
 
     def is_promising(self, block: TwinnedBlock) -> bool:
@@ -139,23 +140,34 @@ class ByTenant(Policy[Any]):
             return True
         return self._common.is_promising(block)
 
-    def discard(self, block: TwinnedBlock) -> None:
-        self._common.discard(block)
-        if twin := block.twin:
-            own = self._own[block.tenant]
-            own.policy.discard(twin)
-            block.twin = twin.block = None
-            own.blocks -= 1
-            own.size -= block.size
-            self._forget_if_empty(block.tenant)
+    def discard(self, blocks: Sequence[TwinnedBlock]) -> None:
+        self._common.discard(blocks)
+        for tenant, group in groupby(blocks, attrgetter("tenant")):
+            twins, size = [], 0
+            for block in group:
+                if (twin := block.twin) is not None:
+                    twins.append(twin)
+                    size += block.size
+                    block.twin = twin.block = None
+            if twins:
+                own = self._own[tenant]
+                own.policy.discard(twins)
+                own.blocks -= len(twins)
+                own.size -= size
+                self._forget_if_empty(tenant)
 
-    def _add_twin(self, block: TwinnedBlock) -> Twin:
-        if not (own := self._own.get(block.tenant)):
-            own = self._own[block.tenant] = _Own(LRU())
-        own.blocks += 1
-        own.size += block.size
-        block.twin = Twin(block)
-        return block.twin
+    def _twins_of(self, blocks: Sequence[TwinnedBlock]) -> list[Twin]:
+        """They are one tenant's. Those that have no twin get one."""
+        if not (own := self._own.get(tenant := blocks[0].tenant)):
+            own = self._own[tenant] = _Own(LRU())
+        twins = []
+        for block in blocks:
+            if block.twin is None:
+                block.twin = Twin(block)
+                own.blocks += 1
+                own.size += block.size
+            twins.append(block.twin)
+        return twins
 
     def _forget_if_empty(self, tenant: bytes) -> None:
         if not self._own[tenant].blocks and tenant not in self._learners:
@@ -188,8 +200,7 @@ class ByTenant(Policy[Any]):
 
 def _change_policy(own: _Own, policy: Policy[Twin]) -> None:
     """The blocks keep their order."""
-    twins = list(iter(own.policy.pop, None))
-    for twin in twins:
-        own.policy.discard(twin)
+    twins = list(own.policy.victims())
+    own.policy.discard(twins)
     policy.use_without_learning(twins[::-1])
     own.policy = policy

@@ -3,9 +3,10 @@
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, repeat
+from itertools import compress
 from typing import Any
 
+from kvstore.core.policy.base import Entry, empty_ring
 from kvstore.core.policy.odds import BAND_STARTS, BANDS, Odds
 
 # A request leaves about ten marks, and each takes about 450 bytes with its share of the rest.
@@ -34,14 +35,47 @@ class Cohort:
     deepest: Any = None
 
 
-@dataclass(slots=True)
-class _Mark:
+@dataclass(slots=True, eq=False)
+class _Mark(Entry):
     """A key that is remembered. It stands for `blocks`: itself, and those since the last mark."""
 
     cohort: Cohort
     blocks: int
     requests: int
     at_end: bool
+    scope: int
+
+
+class _Marks:
+    """By scope and key, and by age in a ring. An OrderedDict of them takes 30 ms to rebuild."""
+
+    def __init__(self) -> None:
+        self.of_scope: dict[int, dict[bytes, _Mark]] = {}
+        self._seam, self._count = empty_ring(), 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, key: bytes, mark: _Mark) -> bool:
+        """Unless the key has a mark."""
+        if self.of_scope.setdefault(mark.scope, {}).setdefault(key, mark) is not mark:
+            return False
+        mark.key = key
+        mark.link(self._seam.older, self._seam)
+        self._count += 1
+        return True
+
+    def remove(self, mark: _Mark) -> None:
+        mark.unlink()
+        self._count -= 1
+        del self.of_scope[mark.scope][mark.key]
+        if not self.of_scope[mark.scope]:
+            del self.of_scope[mark.scope]
+
+    def pop_oldest(self) -> _Mark:
+        oldest: _Mark = self._seam.newer
+        self.remove(oldest)
+        return oldest
 
 
 class History:
@@ -52,7 +86,7 @@ class History:
         self.most_marks = MIN_MARKS
         self._odds: dict[Kind, Odds] = {(): Odds(None)}
         self._to_fit = deque(self._odds.values())
-        self._marks: OrderedDict[int, _Mark] = OrderedDict()
+        self._marks = _Marks()
         # For each kind, that of the unasked blocks which follow it. They follow themselves.
         self._following: dict[Odds, Odds] = {}
         # The first key of each run of unasked blocks.
@@ -68,10 +102,10 @@ class History:
         for wanted in map(self._unasked.pop, self._unasked.keys() & keys):
             wanted.odds.observe(wanted.band, wanted.away, returned=True)
             wanted.away = 0
-        names = list(map(hash, zip(repeat(scope), keys)))
-        found = compress(range(len(names)), map(self._marks.__contains__, names))
-        marks = {at: self._marks[names[at]] for at in found}
-        self._count_returns({names[at]: mark for at, mark in marks.items()})
+        marked = self._marks.of_scope.get(scope, {})
+        found = compress(range(len(keys)), map(marked.__contains__, keys))
+        marks = {at: marked[keys[at]] for at in found}
+        self._count_returns(marks)
         # A key covers all before it, so the chain is known as far as its deepest mark.
         known = max(marks, default=-1) + 1
         turn = marks[known - 1].cohort.turn + 1 if known and marks[known - 1].at_end else 0
@@ -86,7 +120,7 @@ class History:
                 if before:
                     before.deeper = cohort
                 before = cohort
-            self._remember(names[at], _Mark(cohort, blocks, requests, at >= len(keys) - 2))
+            self._remember(keys[at], _Mark(cohort, blocks, requests, at >= len(keys) - 2, scope))
             if stretches and stretches[-1][1] is cohort:
                 stretches.pop()
             stretches.append((at + 1, cohort))
@@ -131,18 +165,18 @@ class History:
 
     def _count_returns(self, marks: dict[int, _Mark]) -> None:
         returned: dict[Cohort, int] = {}
-        for name, mark in marks.items():
-            del self._marks[name]
+        for mark in dict.fromkeys(marks.values()):  # A caller's keys may repeat.
+            self._marks.remove(mark)
             returned[mark.cohort] = returned.get(mark.cohort, 0) + mark.blocks
         for cohort, blocks in returned.items():
             cohort.away -= blocks
             cohort.odds.observe(cohort.band, blocks, returned=True)
 
-    def _remember(self, name: int, mark: _Mark) -> None:
-        if self._marks.setdefault(name, mark) is mark:
+    def _remember(self, key: bytes, mark: _Mark) -> None:
+        if self._marks.add(key, mark):
             mark.cohort.away += mark.blocks
         if len(self._marks) > self.most_marks:
-            forgotten = self._marks.popitem(last=False)[1]
+            forgotten = self._marks.pop_oldest()
             forgotten.cohort.away -= forgotten.blocks
 
     def _odds_of(self, kind: Kind) -> Odds:

@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
-from kvstore.core.policy.base import Entry, Policy, T, empty_ring
+from kvstore.core.policy.base import Entry, Policy, T, drain, empty_ring, move_to_end
 from kvstore.core.policy.history import Cohort, History
 from kvstore.core.policy.odds import Odds, band_of
 
@@ -35,52 +37,44 @@ class Learned(Policy[T]):
                 self._expected.update(dict.fromkeys(keys[start:stop], cohort))
             behind = max(passed - start, 0)
             # Another request may end inside a shared prefix, but a chain seldom turns back.
-            for block in filter(None, () if cohort.shared else blocks[:behind]):
-                if block.older:
-                    block.unlink()
-                    block.link(self._leaving.older, self._leaving)
+            if behind and not cohort.shared:
+                move_to_end(self._leaving, [x for x in blocks[:behind] if x and x.older])
             cohort.deepest = blocks[-1]
-            for block in filter(None, reversed(blocks[behind:])):
-                block.stamp = cohort
-                if block.older:
-                    block.unlink()
-                    block.link(seam.older, seam)
+            ranked = []
+            for block in blocks[behind:]:
+                if block is not None:
+                    block.stamp = cohort
+                    if block.older is not None:
+                        ranked.append(block)
+            move_to_end(seam, reversed(ranked))
             start = stop
 
     def use(self, chain: Sequence[T], parent: T | None) -> None:
         """One request reads and writes a block many times, so only its arrival counts as a use."""
-        unasked = None
-        for position, block in enumerate(chain):
-            if not block.stamp:
-                block.stamp = self._expected.get(block.key) or self._expected_before.get(block.key)
-            if not block.stamp:
-                after = parent.stamp if parent else None
-                unasked = unasked or self._history.add(block.key, len(chain) - position, after)
-                block.stamp = unasked
-            if not block.older:
-                block.stamp.deepest = block
-            parent = block
-        for block in reversed(chain):
-            if not block.older:
-                seam = self._rings[block.stamp.odds]
-                block.link(seam.older, seam)
+        unranked = [block for block in chain if block.older is None or block.stamp is None]
+        if not unranked:
+            return
+        expected, expected_before, unasked = self._expected, self._expected_before, None
+        for block in unranked:
+            cohort = block.stamp or expected.get(block.key) or expected_before.get(block.key)
+            if cohort is None:
+                cohort = unasked = unasked or self._add_unasked(chain, chain.index(block), parent)
+            block.stamp = cohort
+            if block.older is None:
+                cohort.deepest = block
+        unlinked = [block for block in reversed(unranked) if block.older is None]
+        for cohort, blocks in groupby(unlinked, attrgetter("stamp")):
+            move_to_end(self._rings[cohort.odds], blocks)
 
     def use_without_learning(self, chain: Sequence[T]) -> None:
         cohort = self._history.unwatched()
-        seam = self._rings[cohort.odds]
-        for block in reversed(chain):
+        for block in chain:
             block.stamp = cohort
-            block.unlink()
-            block.link(seam.older, seam)
+        move_to_end(self._rings[cohort.odds], reversed(chain))
 
-    def pop(self) -> T | None:
-        if self._leaving.newer is self._leaving:
-            self._choose()
-        block: T = self._leaving.newer
-        if block is self._leaving:
-            return None
-        block.unlink()
-        return block
+    def victims(self) -> Iterator[T]:
+        while self._leaving.newer is not self._leaving or self._choose():
+            yield from drain(self._leaving)
 
     def restore(self, block: T) -> None:
         block.link(self._leaving, self._leaving.newer)
@@ -89,11 +83,12 @@ class Learned(Policy[T]):
         """Its chain has been asked for before, though perhaps evicted since."""
         return bool(block.stamp and (block.stamp.turn or block.stamp.shared))
 
-    def discard(self, block: T) -> None:
-        block.unlink()
-        block.stamp = None
+    def _add_unasked(self, chain: Sequence[T], first: int, parent: T | None) -> Cohort:
+        before = chain[first - 1] if first else parent
+        after = before.stamp if before else None
+        return self._history.add(chain[first].key, len(chain) - first, after)
 
-    def _choose(self) -> None:
+    def _choose(self) -> bool:
         """The cohort that is worth least. Within a kind, that is taken to be at one of its ends."""
         now, least = self._history.now, math.inf
         chosen: Any = None
@@ -103,7 +98,7 @@ class Learned(Policy[T]):
                 if worth < least or (worth == least and block.stamp.time < chosen.stamp.time):
                     least, chosen = worth, block
         if not chosen:
-            return
+            return False
         # What follows it in its chain is no likelier, and would keep it from going.
         cohort, going = chosen.stamp, [chosen]
         while deeper := cohort.deeper:
@@ -112,14 +107,18 @@ class Learned(Policy[T]):
             cohort.deeper, cohort = None, deeper
         for block in reversed(going):
             self._send_off(block)
+        return True
 
     def _send_off(self, block: Entry) -> None:
         """Choose a block, and those of its cohort beside it."""
         cohort = block.stamp
         cohort.deepest = None
-        while block.older.stamp is cohort:
-            block = block.older
-        while block.stamp is cohort:
-            going, block = block, block.newer
-            going.unlink()
-            going.link(self._leaving.older, self._leaving)
+        first = last = block
+        while first.older.stamp is cohort:
+            first = first.older
+        while last.newer.stamp is cohort:
+            last = last.newer
+        first.older.newer, last.newer.older = last.newer, first.older
+        seam = self._leaving
+        first.older, last.newer = seam.older, seam
+        seam.older.newer, seam.older = first, last

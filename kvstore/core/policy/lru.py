@@ -1,8 +1,8 @@
 """Least recently used first, and within a chain the deepest first. O(1) a block."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from kvstore.core.policy.base import Policy, T, empty_ring
+from kvstore.core.policy.base import Policy, T, drain, empty_ring, move_to_end
 
 
 class LRU(Policy[T]):
@@ -10,17 +10,10 @@ class LRU(Policy[T]):
         self._seam = empty_ring()
 
     def use(self, chain: Sequence[T], parent: T | None) -> None:
-        seam = self._seam
-        for block in reversed(chain):
-            block.unlink()
-            block.link(seam.older, seam)
+        move_to_end(self._seam, reversed(chain))
 
-    def pop(self) -> T | None:
-        oldest: T = self._seam.newer
-        if oldest is self._seam:
-            return None
-        oldest.unlink()
-        return oldest
+    def victims(self) -> Iterator[T]:
+        return drain(self._seam)
 
     def restore(self, block: T) -> None:
         block.link(self._seam, self._seam.newer)

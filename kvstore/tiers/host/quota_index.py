@@ -1,11 +1,12 @@
 """The arena's index when tenants have quotas: whose block goes next."""
 
+import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-from kvstore.core.index import Block, Index, Table
+from kvstore.core.index import Block, Index, Suits, Table, sizes_by_tenant
 from kvstore.core.policy.advised_by_tenant import AdvisedByTenant
 from kvstore.core.policy.base import Policy
 from kvstore.core.policy.by_tenant import ByTenant, TwinnedBlock
@@ -52,7 +53,7 @@ class QuotaIndex(Index):
         capacity: int,
         quotas: Quotas,
         clock: Callable[[], float],
-        free: Callable[[Block], None],
+        free: Callable[[list[Block]], None],
     ) -> None:
         self._capacity, self._quotas, self._give_back = capacity, quotas, free
         self._by_tenant = ByTenant(make_policy, capacity, self._quota_of)
@@ -61,45 +62,71 @@ class QuotaIndex(Index):
         self._ancestors = _Ancestors()
         # Unlike `size_of_tenant`, with the slots that are reserved, or unlisted and still pinned.
         self._used: Counter[bytes] = Counter()
+        self._total_used = 0
         # Tenants over their quotas. One that has no leaf to give moves to the second, and one that
         # has nothing leaves both until a pin of its goes, so no eviction looks at it again.
         self._over: OrderedDict[bytes, None] = OrderedDict()
         self._over_without_leaves: OrderedDict[bytes, None] = OrderedDict()
 
-    def create(self, slot: int, size: int, tenant: bytes = NO_TENANT) -> Block:
-        self.pinned_size += size
-        block = TwinnedBlock(slot, size)
-        block.tenant = tenant
-        self._charge(tenant, size)
-        self._by_tenant.floods.count_write(tenant, size)
-        return block
+    def create_all(self, slots: Sequence[int], size: int, tenant: bytes = NO_TENANT) -> list[Block]:
+        blocks: list[Block] = []
+        for slot in slots:
+            blocks.append(block := TwinnedBlock(slot, size))
+            block.tenant, block.twin = tenant, None
+        self.pinned_size += size * len(blocks)
+        self._charge(tenant, size * len(blocks))
+        self._by_tenant.floods.count_writes(tenant, size, len(blocks))
+        return blocks
 
-    def publish(
+    def publish_all(
         self,
-        block: Block,
+        blocks: Sequence[Block],
         table: Table,
-        key: bytes,
-        parent: bytes | None,
+        keys: Sequence[bytes],
+        parents: Sequence[bytes | None],
         tenant: bytes = NO_TENANT,
-    ) -> Block:
-        reserved_for = block.tenant
-        listed = super().publish(block, table, key, parent, tenant)
-        if block.tenant != reserved_for:
-            self._charge(reserved_for, -block.size)
-            self._charge(block.tenant, block.size)
+    ) -> list[Block]:
+        reserved_for_others = [(block, block.tenant) for block in blocks if block.tenant != tenant]
+        listed = super().publish_all(blocks, table, keys, parents, tenant)
+        for block, other in reserved_for_others:
+            if block.tenant != other:
+                self._charge(other, -block.size)
+                self._charge(tenant, block.size)
         return listed
 
     def unpin(self, blocks: Iterable[Block]) -> None:
         super().unpin(blocks := list(blocks))
-        for tenant in dict.fromkeys(block.tenant for block in blocks):
+        for tenant in {block.tenant: None for block in blocks}:
             if self._excess(tenant) > 0:
                 self._over[tenant] = None
 
     def record_request(
-        self, table: Table, keys: Sequence[bytes], passed: int = 0, tenant: bytes = NO_TENANT
+        self, table: Table, keys: list[bytes], passed: int = 0, tenant: bytes = NO_TENANT
     ) -> None:
         self._by_tenant.requester = tenant
         super().record_request(table, keys, passed, tenant)
+
+    def evict_for_reuse(
+        self, size: int, most: int, tenant: bytes = NO_TENANT, suits: Suits | None = None
+    ) -> list[Block]:
+        """It stops where `choose_by_quota` could turn to another tenant's blocks."""
+        quota = self._quota_of(tenant)
+        room = quota - self._used[tenant] if quota < self._capacity else math.inf
+        if room < size:
+            victims = self.policy.victims_of(tenant)
+        elif len(self._over) == 1:
+            (giver,) = self._over
+            victims = self.policy.victims_of(giver)
+            most = int(min(most, math.ceil(self._excess(giver) / size), room / size))
+        elif self._over or self._over_without_leaves:
+            return []
+        else:
+            # Within this of its quota, the arena's holes decide who gives way.
+            room -= min(self._capacity - self._total_used, _MOST_WASTE * quota)
+            victims, most = self.policy.victims(), int(min(most, max(room, 0) / size))
+        gone = self._unlist(islice(self._leaves(victims, suits), most))
+        self._credit(gone)
+        return gone
 
     def choose_by_quota(self, tenant: bytes, size: int, holes: int) -> Block | None:
         """The block that the quotas say must go for one of this tenant's, if they name one.
@@ -139,13 +166,7 @@ class QuotaIndex(Index):
         self._charge(victim.tenant, 0)
 
     def _leaf_of(self, tenant: bytes) -> Block | None:
-        while (block := self.policy.pop_of(tenant)) is not None:
-            block.parked = True
-            if not block.pins:
-                if not block.children:
-                    return block
-                self._ancestors[block] = None
-        return None
+        return next(self._leaves(self.policy.victims_of(tenant)), None)
 
     def _leaf_of_any_over(self) -> Block | None:
         while self._over:
@@ -176,6 +197,7 @@ class QuotaIndex(Index):
 
     def _charge(self, tenant: bytes, size: int) -> None:
         self._used[tenant] += size
+        self._total_used += size
         if self._excess(tenant) > 0:
             self._over[tenant] = None
             return
@@ -184,6 +206,10 @@ class QuotaIndex(Index):
         if not self._used[tenant]:
             del self._used[tenant]
 
-    def _on_free(self, block: Block) -> None:
-        self._charge(block.tenant, -block.size)
-        self._give_back(block)
+    def _credit(self, blocks: list[Block]) -> None:
+        for tenant, size in sizes_by_tenant(blocks):
+            self._charge(tenant, -size)
+
+    def _on_free(self, blocks: list[Block]) -> None:
+        self._credit(blocks)
+        self._give_back(blocks)

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from kvstore.core.arena import create_arena, locate_arena, map_arena
 from kvstore.core.extents import Extents
@@ -14,6 +15,7 @@ from kvstore.core.policy.choice import POLICIES
 from kvstore.core.quotas import Quotas
 from kvstore.core.stats import Stats
 from kvstore.core.tenants import NO_TENANT
+from kvstore.tiers.host.places import Places
 from kvstore.tiers.host.quota_index import QuotaIndex
 
 # Eviction follows the policy for this many times the room needed, before a run of
@@ -21,28 +23,8 @@ from kvstore.tiers.host.quota_index import QuotaIndex
 _PATIENCE = 2
 # The search for such a run holds up the event loop, so it gives up after this many blocks.
 _MAX_SEARCHED = 1 << 16
-
-
-class _Places:
-    """Blocks by offset, in rows of one size, at a tenth of the memory of a dict."""
-
-    _ROW = 256
-
-    def __init__(self) -> None:
-        self._rows: defaultdict[int, dict[int, list[Block | None]]] = defaultdict(dict)
-
-    def set(self, offset: int, size: int, block: Block | None) -> None:
-        rows, (row, column) = self._rows[size], divmod(offset // size, self._ROW)
-        if row not in rows:
-            rows[row] = [None] * self._ROW
-        rows[row][column] = block
-
-    def starting_at(self, offset: int) -> Block | None:
-        for size, rows in self._rows.items():
-            row, column = divmod(offset // size, self._ROW)
-            if row in rows and (block := rows[row][column]) and block.slot == offset:
-                return block
-        return None
+# For the same reason, a batch ends once this many of its slots have had to be found one by one.
+_MAX_SINGLY = 128
 
 
 class HostTier:
@@ -60,7 +42,7 @@ class HostTier:
         self._memory, self.location = memoryview(memory), locate_arena(memory)
         self._stats = stats
         self._extents = Extents(size)
-        self._places = _Places()
+        self._places = Places()
         # Where the last search for a run gave up, if it did.
         self._search_from: int | None = None
         self._by_quota: QuotaIndex | None = None
@@ -79,8 +61,8 @@ class HostTier:
         self.reserved_bytes = 0
         # Once set, no slot is handed out again, so engines can finish their loads after we exit.
         self.sealed = False
-        # Each is told of every block that is freed.
-        self.watchers: set[Callable[[Block], None]] = set()
+        # Each is told of every block that is freed, if it was ever published.
+        self.watchers: set[Callable[[list[Block]], None]] = set()
         self.on_release: Callable[[], None] = lambda: None
         # Lets go of some pins that may give way, and says whether there were any.
         self.yield_pins: Callable[[], bool] = lambda: False
@@ -102,9 +84,49 @@ class HostTier:
         return table
 
     def forget(self, namespace: Namespace) -> None:
-        """It must have no blocks."""
-        del self.tables[namespace], self.namespaces[namespace.id]
+        """Any blocks that it has become invisible, and must be swept."""
+        self.tables.pop(namespace).is_dropped = True
+        del self.namespaces[namespace.id]
         self.described_bytes -= len(namespace.description)
+
+    def renew_table(self, namespace: Namespace) -> Table:
+        """Give it an empty table. Returns the old one, whose blocks must be swept."""
+        old, self.tables[namespace] = self.tables[namespace], Table()
+        old.is_dropped, self.tables[namespace].number = True, old.number
+        return old
+
+    def hide(self, tenants: Collection[bytes]) -> None:
+        """Their blocks become invisible. Publish none of theirs until they are swept and shown."""
+        for table in self.tables.values():
+            table.hide(table.blocks.hidden_tenants.union(tenants))
+
+    def show(self, tenants: Collection[bytes]) -> None:
+        for table in self.tables.values():
+            table.hide(table.blocks.hidden_tenants.difference(tenants))
+
+    def sweep(self, concerns: Callable[[Block], bool]) -> Iterator[list[Block]]:
+        """Each step removes those of a few neighbouring blocks, so their holes merge at once."""
+        for row in self._places.rows():
+            blocks = [x for x in row if x is not None and x.table is not None and concerns(x)]
+            self.index.remove_all(blocks)
+            yield blocks
+
+    def reserve_many(
+        self, namespace: Namespace, most: int, spare_ancestors: bool, tenant: bytes
+    ) -> list[Block]:
+        """As up to `most` calls of `reserve`. It gives fewer if they are slow to find."""
+        size, blocks, singly = namespace.slot_bytes, list[Block](), 0
+        while len(blocks) < most and singly < _MAX_SINGLY and not self.sealed:
+            wanted = most - len(blocks)
+            offsets = self._extents.take_many(size, wanted) or self._reuse(size, wanted, tenant)
+            if offsets:
+                blocks += self._create(offsets, size, tenant)
+            elif block := self.reserve(namespace, spare_ancestors, tenant):
+                blocks.append(block)
+            else:
+                break
+            singly += len(offsets) <= 1
+        return blocks
 
     def reserve(
         self, namespace: Namespace, spare_ancestors: bool = False, tenant: bytes = NO_TENANT
@@ -138,9 +160,7 @@ class HostTier:
                 return None
             self._evict(victim)
             freed += victim.size
-        block = self.index.create(offset, size, tenant)
-        self._places.set(offset, size, block)
-        return block
+        return self._create([offset], size, tenant)[0]
 
     def publish(
         self,
@@ -150,15 +170,25 @@ class HostTier:
         parent: bytes | None,
         tenant: bytes = NO_TENANT,
     ) -> Block:
-        """Make a filled slot visible. The caller's pin moves to the block that is returned."""
+        return self.publish_all([block], namespace, [key], [parent], tenant)[0]
+
+    def publish_all(
+        self,
+        blocks: list[Block],
+        namespace: Namespace,
+        keys: Sequence[bytes],
+        parents: Sequence[bytes | None],
+        tenant: bytes,
+    ) -> list[Block]:
+        """Make filled slots visible. The caller's pins move to the blocks that are returned."""
         # Behind a window, a block's descendants do not need it.
-        parent = None if namespace.reach.window else parent
-        listed = self.index.publish(block, self.table(namespace), key, parent, tenant)
-        if listed is block:
-            self._stats.host["written_bytes"] += namespace.block_bytes
-        else:
-            self.index.pin([listed])
-            self.release([block])
+        parents = [None] * len(keys) if namespace.reach.window else parents
+        listed = self.index.publish_all(blocks, self.table(namespace), keys, parents, tenant)
+        needless = [] if listed == blocks else [block for block in blocks if block.table is None]
+        if needless:
+            self.index.pin([x for x, block in zip(listed, blocks, strict=True) if x is not block])
+            self.release(needless)
+        self._stats.host["written_bytes"] += (len(blocks) - len(needless)) * namespace.block_bytes
         return listed
 
     def release(self, blocks: Sequence[Block], used: bool = False) -> None:
@@ -175,8 +205,30 @@ class HostTier:
     def view(self, block: Block, namespace: Namespace) -> memoryview:
         return self._memory[block.slot : block.slot + namespace.block_bytes]
 
+    def views(self, blocks: Sequence[Block], namespace: Namespace) -> list[memoryview]:
+        memory, size = self._memory, namespace.block_bytes
+        return [memory[block.slot : block.slot + size] for block in blocks]
+
     def close(self) -> None:
         os.close(self.descriptor)
+
+    def _create(self, offsets: list[int], size: int, tenant: bytes) -> list[Block]:
+        blocks = self.index.create_all(offsets, size, tenant)
+        self._places.add(blocks, size)
+        return blocks
+
+    def _reuse(self, size: int, most: int, tenant: bytes) -> list[int]:
+        """The offsets of victims of this size. They need not pass through the free space."""
+        touches_hole = self._extents.touches_hole
+
+        def suits(victim: Block) -> bool:
+            """One beside a hole must join it, so that small holes add up to a slot in time."""
+            return victim.size == size and not touches_hole(victim.slot, size)
+
+        victims = self.index.evict_for_reuse(size, most, tenant, suits)
+        self._stats.host["evicted_blocks"] += len(victims)
+        self._tell_watchers(victims)
+        return [victim.slot for victim in victims]
 
     def _find_run(self, near: Block, size: int, tenant: bytes) -> list[Block]:
         """Neighbours, last first, whose eviction would leave a hole of `size`, if any would."""
@@ -237,8 +289,13 @@ class HostTier:
         self.index.remove(block)
         self._stats.host["evicted_blocks"] += 1
 
-    def _free(self, block: Block) -> None:
+    def _free(self, blocks: list[Block]) -> None:
+        self._tell_watchers([block for block in blocks if block.key])
+        for size, alike in groupby(blocks, attrgetter("size")):
+            offsets = [block.slot for block in alike]
+            self._places.remove(offsets, size)
+            self._extents.give_many(offsets, size)
+
+    def _tell_watchers(self, freed: list[Block]) -> None:
         for tell in self.watchers:
-            tell(block)
-        self._places.set(block.slot, block.size, None)
-        self._extents.give(block.slot, block.size)
+            tell(freed)

@@ -19,20 +19,22 @@ def replay(policy: str, chains: Sequence[Chain], capacity: int) -> Iterator[int]
 def _served(policy: str, chains: Iterable[Chain], capacity: int) -> Iterator[int]:
     """The calls that the service makes on its index for a prefetch, and then for a save."""
     index, table = Index(POLICIES[policy](), lambda _: None), Table()
-    held = table.blocks
-    for chain in chains:
-        pinned = table.match(chain)
-        yield (hit := len(pinned))
+    for chain in map(list, chains):
+        yield len(table.match(chain))
         index.record_request(table, chain)
-        pinned += filter(None, map(held.get, chain[hit:]))
-        index.pin(pinned)
-        lacking = len(chain) - len(pinned)
-        while len(held) + lacking > capacity and index.evict(ancestors=True):
+        found = table.find(chain)
+        index.pin(pinned := list(filter(None, found)))
+        lacking = [at for at, block in enumerate(found) if block is None]
+        index.evict_for_reuse(1, max(index.num_blocks + len(lacking) - capacity, 0))
+        while index.num_blocks + len(lacking) > capacity and index.evict(ancestors=True):
             pass
-        for at in range(hit, len(chain)):
-            if chain[at] not in held and len(held) < capacity:
-                parent = chain[at - 1] if at else None
-                pinned.append(index.publish(index.create(0, 1), table, chain[at], parent))
+        del lacking[capacity - index.num_blocks :]
+        keys = [chain[at] for at in lacking]
+        parents = [chain[at - 1] if at else None for at in lacking]
+        slots = index.create_all(range(len(keys)), 1)
+        listed = index.publish_all(slots, table, keys, parents)
+        # A trace's keys may repeat, and then name one block.
+        pinned += slots if listed == slots else [slot for slot in slots if slot.table]
         index.touch(pinned)
         index.unpin(pinned)
 
