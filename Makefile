@@ -5,9 +5,8 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
-.PHONY: bench-lookups
 .PHONY: bench-quotas test-sglang bench-sglang bench-agents bench-disk bench-quantized-vllm
-.PHONY: bench-redis-memory
+.PHONY: bench-lookups bench-redis-memory
 
 demo: .venv/ready
 	@$(BIN)/kvstore demo $(ARGS)

@@ -28,10 +28,8 @@ class AsyncClient(BaseClient):
         timeout: float | None = None,
         **chain: Unpack[Chain],
     ) -> LookupResult:
-        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain) | calls.timeout_field(
-            timeout
-        )
-        request = cache_pb2.LookupRequest(**fields)
+        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain)
+        request = cache_pb2.LookupRequest(**fields, **calls.timeout_field(timeout))
         reply = await self._call_with_prompt(self._cache.Lookup, request, request.timeout_seconds)
         return calls.lookup_result(reply)
 
@@ -57,9 +55,8 @@ class AsyncClient(BaseClient):
         retain: float | None = None,
         **chain: Unpack[Chain],
     ) -> None:
-        request = calls.advise_request(
-            calls.chain_fields(token_ids, self._packs_tokens, **chain), return_in, retain
-        )
+        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain)
+        request = calls.advise_request(fields, return_in, retain)
         await self._call_with_prompt(self._cache.Advise, request)
 
     async def put(
@@ -104,9 +101,9 @@ class AsyncClient(BaseClient):
 
     async def _call_with_prompt(self, method: Any, request: Any, work: float = 0) -> Any:
         reply = await self._call(method, request, work)
-        return (
-            await self._call(method, request, work) if self._must_repeat(request, reply) else reply
-        )
+        if self._must_repeat(request, reply):
+            return await self._call(method, request, work)
+        return reply
 
     async def _call(self, method: Any, request: Any, work: float = 0) -> Any:
         call, limit = self._start(method, request, work)

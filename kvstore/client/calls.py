@@ -7,7 +7,6 @@ from typing import Any, TypedDict, Unpack
 from kvstore.core.advice import read_advice
 from kvstore.core.fingerprint import fingerprint_files
 from kvstore.core.keys import (
-    UNORDERED,
     BlockKeys,
     Lora,
     Media,
@@ -19,6 +18,7 @@ from kvstore.core.keys import (
 from kvstore.core.results import EngineInfo, LookupResult
 from kvstore.core.tenants import NO_TENANT, UNKNOWN_TENANT, parse_tenant
 from kvstore.core.text import check_timeout
+from kvstore.core.tokens import UNORDERED
 from kvstore.v1 import blocks_pb2, cache_pb2, types_pb2
 from kvstore.wire.convert import (
     TIER_TO_WIRE,

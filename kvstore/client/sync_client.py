@@ -41,13 +41,10 @@ class Client(BaseClient):
         **chain: Unpack[Chain],
     ) -> LookupResult:
         """The leading blocks on the device, in host memory, on disk, and in all but the device."""
-        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain) | calls.timeout_field(
-            timeout
-        )
-        request = cache_pb2.LookupRequest(**fields)
-        return calls.lookup_result(
-            self._call_with_prompt(self._cache.Lookup, request, request.timeout_seconds)
-        )
+        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain)
+        request = cache_pb2.LookupRequest(**fields, **calls.timeout_field(timeout))
+        reply = self._call_with_prompt(self._cache.Lookup, request, request.timeout_seconds)
+        return calls.lookup_result(reply)
 
     def prefetch(
         self,
@@ -72,9 +69,8 @@ class Client(BaseClient):
         **chain: Unpack[Chain],
     ) -> None:
         """Say that the prompt returns in so many seconds or "never", or within `retain`."""
-        request = calls.advise_request(
-            calls.chain_fields(token_ids, self._packs_tokens, **chain), return_in, retain
-        )
+        fields = calls.chain_fields(token_ids, self._packs_tokens, **chain)
+        request = calls.advise_request(fields, return_in, retain)
         self._call_with_prompt(self._cache.Advise, request)
 
     def put(

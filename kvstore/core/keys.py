@@ -14,15 +14,12 @@ import xxhash
 
 from kvstore.core import sglang_keys
 from kvstore.core.tenants import NO_TENANT, UNKNOWN_TENANT, stated_tenant, tenant_of
+from kvstore.core.tokens import TEXT, UNORDERED, as_token_array
 
 DEFAULT_SEED = "vllm-none-hash"
 
 Lora = tuple[str, str] | tuple[str, str, str]
 Media = tuple[str, int, int]
-
-# These iterate, but not over what a caller means, or not in an order that the caller chose.
-_TEXT = (str, bytes, bytearray)
-UNORDERED = (set, frozenset)
 
 
 def _sha256(data: bytes) -> bytes:
@@ -318,28 +315,6 @@ def read_keys(keys: Iterable[bytes]) -> tuple[Span, Origin | None]:
     return Span(keys, None, tenant), Origin(recipe, salted, lora, tenant)
 
 
-def as_token_array(token_ids: Any) -> "array[int]":
-    """Plain ints, because a NumPy scalar or a bool would be serialized differently."""
-    if getattr(token_ids, "typecode", None) == "I":
-        return array("I", token_ids)
-    if getattr(token_ids, "dtype", None) == "uint32" and token_ids.ndim == 1:
-        return array("I", token_ids.tobytes())
-    if hasattr(token_ids, "tolist"):
-        token_ids = token_ids.tolist()
-    if isinstance(token_ids, _TEXT):
-        raise TypeError("token_ids must be integers, not text: tokenize it first")
-    if isinstance(token_ids, UNORDERED):
-        raise TypeError("token_ids must be in the prompt's order, which a set does not keep")
-    try:
-        # In about half the time that the constructor takes.
-        (tokens := array("I")).fromlist(token_ids if type(token_ids) is list else list(token_ids))
-        return tokens
-    except TypeError as error:
-        raise TypeError(f"token_ids must be one flat sequence of integers: {error}") from None
-    except OverflowError:
-        raise ValueError("token ids must lie between 0 and 2**32 - 1") from None
-
-
 def as_salt(salt: object) -> str:
     """Empty if there is none."""
     return "" if salt is None else _text(salt, "salt")
@@ -372,7 +347,7 @@ def as_media(media: Iterable[Any]) -> list[Media]:
 
 
 def _is_record(value: Any, *lengths: int) -> bool:
-    return not isinstance(value, (*_TEXT, *UNORDERED, Mapping)) and len(value) in lengths
+    return not isinstance(value, (*TEXT, *UNORDERED, Mapping)) and len(value) in lengths
 
 
 def _check_embeds(embeds: Any) -> Any:

@@ -3,9 +3,10 @@
 import hashlib
 from collections import OrderedDict
 
-from kvstore.core.keys import Recipe, RequestKeys, Span, as_token_array
+from kvstore.core.keys import Recipe, RequestKeys, Span
 from kvstore.core.prompt import Prompt
 from kvstore.core.tenants import tenant_of
+from kvstore.core.tokens import as_token_array
 
 # Keys are made and remembered this many at a time, counted from the prompt's start.
 STRETCH = 64

@@ -1,9 +1,10 @@
 """SGLang's way to hash tokens into keys, byte for byte."""
 
 import hashlib
-import sys
 import uuid
 from array import array
+
+from kvstore.core.tokens import little_endian
 
 # SGLang makes salts that start so for prompts with images, and moves callers' out of their way.
 _IMAGE_SALTS = "sglang-mm-page-v1:", "sglang-mm-v1:"
@@ -23,13 +24,6 @@ def first_parent(salt: str, adapter: str) -> bytes:
     parts = (text.encode() for text in (adapter, salt))
     framed = (b"\1" + len(part).to_bytes(8, "little") + part if part else b"\0" for part in parts)
     return hashlib.sha256(b"sglang-cache-namespace-v1" + b"".join(framed)).digest()
-
-
-def little_endian(tokens: "array[int]") -> "array[int]":
-    """In place, to that order of bytes or back from it."""
-    if sys.byteorder == "big":
-        tokens.byteswap()
-    return tokens
 
 
 def chain(parent: bytes, tokens: "array[int]", block_size: int) -> list[bytes]:

@@ -9,13 +9,13 @@ from google.protobuf.message import Message
 
 from kvstore.core import errors
 from kvstore.core.advice import NEVER, Advice, Outlook, read_advice
-from kvstore.core.keys import BlockKeys, Recipe, Span, as_token_array, read_keys
+from kvstore.core.keys import BlockKeys, Recipe, Span, read_keys
 from kvstore.core.mode import Mode
 from kvstore.core.prompt import Prompt
 from kvstore.core.results import PrefetchResult, Reason
 from kvstore.core.session import Hits
-from kvstore.core.sglang_keys import little_endian
 from kvstore.core.tenants import stated_tenant
+from kvstore.core.tokens import as_token_array, little_endian
 from kvstore.v1 import cache_pb2, session_pb2, types_pb2
 
 REASON_TO_WIRE: dict[Reason | None, Any] = {None: types_pb2.REASON_UNSPECIFIED} | {

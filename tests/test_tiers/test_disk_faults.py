@@ -301,7 +301,7 @@ async def test_a_disk_that_hangs_keeps_no_save_from_redis(scratch, redis, monkey
         fault, receipts, done = Fault(monkeypatch, "pwritev", scratch / "disk"), [], 0
         while done < 600:
             reservation = await node.reserve(chain.namespace, Span(chain.keys).cut(done))
-            for at, slot in reservation.slots.items():
+            for at, slot in zip(reservation.positions, reservation.slots, strict=True):
                 node.host.view(slot, chain.namespace)[:] = chain.data[done + at]
             receipts.append(reservation.commit().done)
             done += reservation.num_keys
