@@ -1,4 +1,4 @@
-"""kvstore beside LMCache 0.5.6, in turns, with the same threads. `make bench-peers` runs it."""
+"""kvstore beside LMCache, in turns, with the same threads. `make bench-peers` runs it."""
 
 import json
 import statistics
@@ -64,6 +64,14 @@ def compare(stack: ExitStack, port: int, remote: bool) -> list[Comparison]:
         repeats = 5 if command.startswith("lookup") else 1
         return {name: partial(peers[name].run, command, repeats) for name in names}
 
+    def ways(hit: str) -> dict[str, Run]:
+        return {
+            "from a router": partial(median_of_five, lookups.as_router, hit),
+            "never seen before": partial(median_of_five, forgetful.as_router, hit),
+            "from an engine's keys": timed(partial(lookups.by_keys, hit), 5),
+            "from an engine's tokens": timed(partial(lookups.by_tokens, hit), 5),
+        }
+
     tier = "Redis" if remote else "host"
     return [
         Comparison(f"device to {tier}", rig.save, theirs("store"), SIZE),
@@ -75,12 +83,7 @@ def compare(stack: ExitStack, port: int, remote: bool) -> list[Comparison]:
                 theirs(f"lookup {hit}", backends if remote else ("server",)),
             )
             for hit in (HITS if remote else ["full"])
-            for way, ours in {
-                "from a router": partial(median_of_five, lookups.as_router, hit),
-                "never seen before": partial(median_of_five, forgetful.as_router, hit),
-                "from an engine's keys": timed(partial(lookups.by_keys, hit), 5),
-                "from an engine's tokens": timed(partial(lookups.by_tokens, hit), 5),
-            }.items()
+            for way, ours in ways(hit).items()
         ),
     ]
 

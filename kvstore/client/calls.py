@@ -49,7 +49,7 @@ class Chain(TypedDict, total=False):
 
 
 def chain_fields(
-    token_ids: Iterable[int] | None, packed: bool = False, /, **chain: Unpack[Chain]
+    token_ids: Iterable[int] | None, packed: bool = False, **chain: Unpack[Chain]
 ) -> dict[str, Any]:
     """The `target` and `prompt` of a request."""
     if unknown := chain.keys() - Chain.__annotations__.keys():

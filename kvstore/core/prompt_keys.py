@@ -55,7 +55,8 @@ class PromptKeys(RequestKeys):
         naming.update(self._last)
         if self._media:
             naming.update(ascii(list(map(self._media.get, blocks))).encode())
-        naming.update(b"\0%d\0%b" % (blocks.start, tokens))
+        naming.update(b"\0%d\0" % blocks.start)
+        naming.update(tokens)
         if stretch := self._recent.recall(digest := naming.digest()):
             self.own += stretch[0]
             self.span.keys.extend(stretch[1])

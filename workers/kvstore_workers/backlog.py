@@ -160,6 +160,7 @@ class Backlog:
 
 
 def _blocks_in(seam: Entry) -> Iterator[Block]:
-    place = seam
-    while (place := place.newer) is not seam:
-        yield place.block  # type: ignore[attr-defined]
+    place = seam.newer
+    while place is not seam:
+        yield place.block
+        place = place.newer

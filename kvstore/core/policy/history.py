@@ -35,15 +35,16 @@ class Cohort:
     deepest: Any = None
 
 
-@dataclass(slots=True, eq=False)
 class _Mark(Entry):
     """A key that is remembered. It stands for `blocks`: itself, and those since the last mark."""
 
-    cohort: Cohort
-    blocks: int
-    requests: int
-    at_end: bool
-    scope: int
+    __slots__ = ("at_end", "blocks", "cohort", "requests", "scope")
+
+    def __init__(
+        self, cohort: Cohort, blocks: int, requests: int, at_end: bool, scope: int
+    ) -> None:
+        self.cohort, self.blocks, self.requests = cohort, blocks, requests
+        self.at_end, self.scope = at_end, scope
 
 
 class _Marks:
