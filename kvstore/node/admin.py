@@ -154,9 +154,11 @@ async def clear(node: Node, namespace_id: str | None, tiers: Collection[str]) ->
                 on_disk = await _clear_lower(node, node.lower.disk, namespace_id)
         except UnavailableError as error:  # A dead drive must not keep a suspect cache alive.
             disk_failure = error
-        blocks = await _clear_host(node, concerns) if "host" in tiers else 0
+        blocks, sweeping = _clear_host(node, concerns) if "host" in tiers else (0, None)
         every = node.engines.by_name.values() if "device" in tiers else ()
         devices = await _clear_devices(node, [x for x in every if any(map(concerns, x.namespaces))])
+    if sweeping:
+        await asyncio.shield(sweeping)  # It must end even if the caller gives up.
     if disk_failure:
         raise UnavailableError(f"{disk_failure}. All else is cleared: repeat this once it works")
     cleared = devices | {"host_blocks": blocks, "disk_blocks": on_disk, "remote_values": values}
@@ -190,14 +192,14 @@ async def _clear_lower(node: Node, tier: LowerTier, namespace_id: str | None) ->
     return await tier.erase(namespace_id)
 
 
-async def _clear_host(node: Node, concerns: Callable[[Namespace], bool]) -> int:
+def _clear_host(
+    node: Node, concerns: Callable[[Namespace], bool]
+) -> tuple[int, "asyncio.Task[Any]"]:
+    """How many blocks miss from now on, and the task that frees them."""
     node.fetcher.abandon(concerns)
     tables = set(map(node.host.renew_table, list(filter(concerns, node.host.tables))))
     blocks = sum(len(table.blocks) for table in tables)
-    # It must end even if the caller gives up.
-    swept = node.tasks.start(sweep(node.host, node.holds, lambda block: block.table in tables))
-    await asyncio.shield(swept)
-    return blocks
+    return blocks, node.tasks.start(sweep(node.host, node.holds, lambda x: x.table in tables))
 
 
 async def verify(

@@ -41,9 +41,9 @@ log = logging.getLogger(__name__)
 
 # How long a save waits for the lower tier to catch up, before it goes on and is written later.
 WRITE_PATIENCE = 0.5
-# What callers' namespaces may take of our own memory: their descriptions, and this much for each.
+# Bounds callers' namespaces, which take our own memory: their descriptions, and this much for each.
 _NAMESPACE_BUDGET = 64 << 20
-_NAMESPACE_OVERHEAD = 4096
+_NAMESPACE_OVERHEAD = 1024
 # A namespace with more blocks than this is swept in the background when its engine leaves.
 _MOST_CLEARED_AT_ONCE = 2048
 

@@ -41,8 +41,8 @@ class HostTracker:
     def __init__(self, node: Node, control: RankControl) -> None:
         self._host = node.host
         self._departures = _Departures(partial(control.evicted, on_disk=False))
-        # Each with the label that the engine gave it. They are split as a SplitDict's keys are.
-        self._tracked: list[dict[Block, bytes]] = [{} for _ in range(NUM_PARTS)]
+        # Each with the engine's label and its namespace. They are split as a SplitDict's keys are.
+        self._tracked: list[dict[Block, tuple[bytes, Namespace]]] = [{} for _ in range(NUM_PARTS)]
 
     def track(
         self, namespaces: Sequence[Namespace], keys: Iterable[bytes], label: bytes
@@ -52,10 +52,10 @@ class HostTracker:
         self._host.watchers.add(self._on_free)
         keys, positions = list(keys), []
         found = [self._host.table(namespace).find(keys) for namespace in namespaces]
+        notes = [(label, namespace) for namespace in namespaces]
         for position, blocks in enumerate(zip(*found, strict=True)):
             if None not in blocks:
-                for block in blocks:
-                    self._tracked[block.key[-1]][block] = label
+                self._tracked[keys[position][-1]].update(zip(blocks, notes, strict=True))
                 positions.append(position)
         return positions
 
@@ -64,8 +64,12 @@ class HostTracker:
 
     def _on_free(self, blocks: list[Block]) -> None:
         for block in blocks:
-            if (label := self._tracked[block.key[-1]].pop(block, None)) is not None:
-                self._departures.add(label + block.key)
+            tracked = self._tracked[block.key[-1]]
+            if note := tracked.pop(block, None):
+                # A cleared block is freed late, and its key may have been announced again since.
+                table = self._host.tables.get(note[1])
+                if not (table and (again := table.blocks.get(block.key)) and again in tracked):
+                    self._departures.add(note[0] + block.key)
 
 
 class DiskTracker:

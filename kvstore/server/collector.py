@@ -9,9 +9,10 @@ thawed and collected once.
 import asyncio
 import gc
 import mmap
+import os
 import time
 from collections.abc import Callable
-from pathlib import Path
+from functools import cache
 
 _SECONDS_BETWEEN = 0.02
 _SLOW_SECONDS = 0.0005
@@ -23,9 +24,15 @@ _BYTES_A_BLOCK = 1024
 _SLACK_BYTES, _SLACK_SHARE = 128 << 20, 1 / 2
 
 
+@cache
+def _statm() -> int:
+    """Kept open, since a flood of connections may leave no descriptor to spare."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
+
+
 def own_memory() -> int:
     """Resident bytes, without the arena and other shared pages."""
-    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    _, resident, shared, *_ = map(int, os.pread(_statm(), 256, 0).split())
     return (resident - shared) * mmap.PAGESIZE
 
 

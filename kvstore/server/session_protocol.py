@@ -296,6 +296,8 @@ class SessionProtocol(asyncio.Protocol):
 
         if not (namespaces := self._namespaces(track.shards)):
             raise ValueError("tracking needs a namespace")
+        if not all(track.keys):
+            raise ValueError("a key is never empty")
         if track.on_disk:
             tracking = self._session.on_disk.track(namespaces, track.keys[:], track.label, reply)
             self._when_done(request_id, asyncio.ensure_future(tracking), lambda _: None)

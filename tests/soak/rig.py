@@ -65,6 +65,9 @@ class Rig(BaseRig):
 
     def warm_up(self):
         self.pass_probes()
+        # Seals need each shard's admin thread once its replica is listed, which can take a while.
+        for service in self.services:
+            service.admin.namespaces(measure_remote=True)
         self.run()
         time.sleep(self._plan.warm_up_seconds)
 

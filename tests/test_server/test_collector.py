@@ -1,6 +1,7 @@
 """The service's own schedule for Python's garbage collector."""
 
 import gc
+import resource
 import weakref
 from types import SimpleNamespace
 
@@ -44,3 +45,13 @@ def test_frozen_cycles_go_once_memory_grows_without_the_index(service):
     service.memory = 800 * MIB
     service.collect()
     assert garbage() is None
+
+
+def test_it_needs_no_spare_descriptor():
+    collector.own_memory()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        assert collector.own_memory() > MIB
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -66,7 +66,7 @@ def test_a_prefix_spreads_over_a_cluster_and_admin_commands_reach_every_shard(
     name = cluster.servers[0].key(store, keys[700])
     cluster.owner(cluster.slot_of(name)).client.setrange(name, 100, b"rot")
     *_, checked = service.admin.verify(None, drop=True)
-    assert (checked["checked_values"], checked["bad_keys"]) == (904, [name])
+    assert (checked["checked_values"], checked["bad_keys"]) == (906, [name])
     assert from_redis(store, service, keys) == 700
     assert all(each["in_remote"] for each in service.admin.namespaces()["namespaces"])
     assert "error" not in {check["level"] for check in service.admin.diagnose()["checks"]}

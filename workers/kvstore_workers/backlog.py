@@ -12,6 +12,8 @@ from kvstore.core.policy.base import Entry, empty_ring, move_to_end
 from kvstore.core.split_dict import NUM_PARTS
 from kvstore.core.tiers import HostMemory
 
+_MOST_PASSED_OVER = 512
+
 
 class Receipt:
     """One commit's blocks. `done` gives how many of them the first try did not get to the tier."""
@@ -102,10 +104,11 @@ class Backlog:
             move_to_end(self.queues[delay.namespace], added)
 
     def take(self, namespace: Namespace, most: int, heads_first: bool = True) -> dict[Block, Delay]:
-        """Remove and return up to `most` blocks."""
+        """Remove and return up to `most` blocks. Fewer or none, if it meets many cleared ones."""
         seam, taken, previous = self.queues[namespace], dict[Block, Delay](), None
         self.queues.move_to_end(namespace)
-        while seam.newer is not seam and len(taken) < most:
+        least_left = self._count - most - _MOST_PASSED_OVER
+        while seam.newer is not seam and len(taken) < most and self._count > least_left:
             if heads_first and seam.newer.block.parent is not previous:
                 self._put_ancestors_first(namespace)
             place = seam.newer

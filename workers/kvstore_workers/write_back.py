@@ -58,6 +58,7 @@ class WriteBack:
         self._enabled = True
         # How many clears are giving up blocks of the backlogs, from which none is sent meanwhile.
         self._clears = 0
+        self._next_pump: asyncio.Handle | None = None
         # Blocks that found the queue full. Their commits wait for them.
         self._overflow = Backlog(host, self._count_lost)
         # Blocks that the tier failed to take, or has lost. One batch at a time goes.
@@ -148,7 +149,7 @@ class WriteBack:
                     await asyncio.sleep(0)
         finally:
             self._clears -= 1
-            self._loop.call_soon(self._pump)
+            self._pump_soon()
         tasks = set(self.tasks.running)
         return not tasks or not (await asyncio.wait(tasks, timeout=timeout))[1]
 
@@ -185,6 +186,11 @@ class WriteBack:
             else:
                 self._delay(self._overflow, batch, delay)
 
+    def _pump_soon(self) -> None:
+        if self._next_pump:
+            self._next_pump.cancel()
+        self._next_pump = self._loop.call_soon(self._pump)
+
     def _pump(self) -> None:
         """Move blocks from the backlogs to the queue, while it has room for a whole batch."""
         while self._enabled and not self._clears:
@@ -199,9 +205,11 @@ class WriteBack:
                 break
             # A head that keeps failing must not be the only block that is ever tried.
             heads_first = not (probing and self._lower.usable)
-            if batch := backlog.take(namespace, most, heads_first):
-                self._retrying |= retry_is_due
-                self._start(namespace, batch, is_retry=retry_is_due)
+            if not (batch := backlog.take(namespace, most, heads_first)):
+                self._pump_soon()  # It met only cleared blocks, and there may be a million more.
+                break
+            self._retrying |= retry_is_due
+            self._start(namespace, batch, is_retry=retry_is_due)
         if not (self._overflow or self._retries):
             self._host.watchers.discard(self._on_free)
             self._failing.clear()

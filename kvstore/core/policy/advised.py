@@ -34,7 +34,7 @@ class AdvisedChain:
     queue: dict[Block, None] = field(default_factory=dict)
     parked: set[Block] = field(default_factory=set)
     # Blocks that it names and the tier lacks, since their saves may be under way.
-    awaited: list[tuple[Table | None, bytes]] = field(default_factory=list)
+    awaited: list[tuple[int, bytes]] = field(default_factory=list)
 
     def may_take_from(self, holder: object) -> bool:
         """A retained system prompt must outlast the advice on the chats that start with it."""
@@ -85,7 +85,8 @@ class Advised(Policy[Block]):
         self._ordinary, self._trusted, self._clock = ordinary, TRUSTED_SHARE * capacity, clock
         self._ranking = ChainRanking()
         self._chains = self._ranking.chains
-        self._awaited: dict[tuple[Table | None, bytes], AdvisedChain] = {}
+        # By the table's number, which outlives a clear, and the key.
+        self._awaited: dict[tuple[int, bytes], AdvisedChain] = {}
         self.advised_size = 0
 
     def advise(
@@ -102,11 +103,11 @@ class Advised(Policy[Block]):
 
     def extend(self, chain: AdvisedChain, names: Iterable[tuple[Table, bytes]]) -> None:
         held, awaited = dict[Block, None](), []
-        for name in names:
-            if block := name[0].blocks.get(name[1]):
+        for table, key in names:
+            if block := table.blocks.get(key):
                 if type(block.stamp) is not AdvisedChain or chain.may_take_from(block.stamp):
                     held[block] = None
-            elif chain.may_take_from(self._awaited.get(name)):
+            elif chain.may_take_from(self._awaited.get(name := (table.number, key))):
                 awaited.append(name)
         self._adopt(list(held), chain)
         chain.awaited += awaited
@@ -204,7 +205,8 @@ class Advised(Policy[Block]):
     def _adopt_awaited(self, blocks: Sequence[Block]) -> None:
         taken: dict[AdvisedChain, list[Block]] = {}
         for block in blocks:
-            chain = self._awaited.pop((block.table, block.key), None)
+            assert block.table
+            chain = self._awaited.pop((block.table.number, block.key), None)
             if chain and chain.may_take_from(block.stamp):
                 taken.setdefault(chain, []).append(block)
         for chain, its_blocks in taken.items():

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -43,6 +44,7 @@ class HostTier:
         self._stats = stats
         self._extents = Extents(size)
         self._places = Places()
+        self._hidden: Counter[bytes] = Counter()
         # Where the last search for a run gave up, if it did.
         self._search_from: int | None = None
         self._by_quota: QuotaIndex | None = None
@@ -97,12 +99,15 @@ class HostTier:
 
     def hide(self, tenants: Collection[bytes]) -> None:
         """Their blocks become invisible. Publish none of theirs until they are swept and shown."""
+        self._hidden.update(tenants)
         for table in self.tables.values():
             table.hide(table.blocks.hidden_tenants.union(tenants))
 
     def show(self, tenants: Collection[bytes]) -> None:
+        """Ends one `hide`. Erasures of one tenant can overlap."""
+        self._hidden -= Counter(tenants)
         for table in self.tables.values():
-            table.hide(table.blocks.hidden_tenants.difference(tenants))
+            table.hide(table.blocks.hidden_tenants.intersection(self._hidden))
 
     def sweep(self, concerns: Callable[[Block], bool]) -> Iterator[list[Block]]:
         """Each step removes those of a few neighbouring blocks, so their holes merge at once."""
