@@ -193,7 +193,7 @@ class Index:
                 table = block.table
                 assert table is not None
                 table.forget_match()
-                part_of = table.blocks.part_of
+                part_of, landmarks = table.blocks.part_of, table.landmarks
             key, parent_key = block.key, block.parent
             del part_of[key[-1]][key]
             block.table, block.parked = None, True
@@ -202,6 +202,9 @@ class Index:
                 ancestors.pop(block)
             if block.children != 0:
                 table.orphans[key] = block.children
+                landmarks.clear()
+            elif key in landmarks:
+                del landmarks[key]
             if parent_key:
                 parent = part_of[parent_key[-1]].get(parent_key)
                 if parent is None or parent.parked:

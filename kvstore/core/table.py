@@ -8,6 +8,7 @@ from kvstore.core.split_dict import SplitDict
 from kvstore.core.tenants import NO_TENANT
 
 _table_numbers = count()
+_LANDMARK_EVERY = 256
 
 
 class Block(Entry):
@@ -81,6 +82,21 @@ class Table:
         self.is_dropped = False
         # The latest match's keys and blocks, since one request matches its chain several times.
         self._matched: tuple[list[bytes], list[Block]] = [], []
+        # For a few keys, how many blocks in a row end there. Chains are evicted from their ends,
+        # so the index need only drop a key with its block, and all of them if a parent goes first.
+        self.landmarks: dict[bytes, int] = {}
+
+    def count_leading(self, keys: list[bytes]) -> int:
+        """As `len(match(keys))`, but it trusts a key to stand for all before it."""
+        step = _LANDMARK_EVERY
+        ends = range(len(keys) // step * step, 0, -step)
+        known = next((end for end in ends if self.landmarks.get(keys[end - 1]) == end), 0)
+        blocks = self._extend_match([], keys[known:])
+        if stretch := blocks[: len(blocks) // step * step]:
+            end, first = known + len(stretch), max(known, 1)
+            if [block.parent for block in stretch[first - known :]] == keys[first - 1 : end - 1]:
+                self.landmarks[stretch[-1].key] = end
+        return known + len(blocks)
 
     def match(self, keys: Iterable[bytes]) -> list[Block]:
         """The leading blocks that are listed."""
@@ -109,6 +125,7 @@ class Table:
         """These, in place of those that were hidden before."""
         self.blocks.hidden_tenants = tenants
         self.forget_match()
+        self.landmarks.clear()
 
     def forget_match(self) -> None:
         self._matched = [], []

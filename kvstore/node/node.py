@@ -169,7 +169,7 @@ class Node:
         if self.mode is Mode.OFF or self.erased.is_blocked(span.tenant):
             return Hits(0, 0, 0)
         reaches, place = reaches_of(namespaces), Place(party=party)
-        survey = Survey(self.host, reaches, span)
+        survey = Survey(self.host, reaches, span, only_a_count=True)
         in_host, on_disk = survey.hit, 0
         # The disk answers from memory, so no timeout needs to cut it short.
         if self.lower.disk:

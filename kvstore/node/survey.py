@@ -22,9 +22,14 @@ def reaches_of(namespaces: Sequence[Namespace]) -> Reaches:
 
 
 class Survey:
-    """It knows at once what host memory holds, if it is given the `host`. It pins nothing."""
+    """It knows at once what host memory holds, if it is given the `host`. It pins nothing.
 
-    def __init__(self, host: HostMemory | None, reaches: Reaches, span: Span) -> None:
+    One that is `only_a_count` is quicker, but can be misled by keys that are not one chain.
+    """
+
+    def __init__(
+        self, host: HostMemory | None, reaches: Reaches, span: Span, only_a_count: bool = False
+    ) -> None:
         self._reaches, self._num_keys = reaches, len(span)
         self._tables = {each: host.table(each) if host else Table() for each in reaches}
         self._chains = {each: reach.chain(span).keys for each, reach in reaches.items()}
@@ -34,7 +39,8 @@ class Survey:
             if reaches[namespace].window:
                 self._held[namespace] = bytearray(map(table.blocks.__contains__, chain))
             else:
-                self._held[namespace] = bytearray(b"\1") * len(table.match(chain))
+                count = table.count_leading(chain) if only_a_count else len(table.match(chain))
+                self._held[namespace] = bytearray(b"\1") * count
 
     @property
     def hit(self) -> int:
@@ -82,10 +88,11 @@ class Survey:
         self, lower: Stack, namespace: Namespace, place: Place, on_news: Callable[[], None]
     ) -> None:
         chain, in_host = self._chains[namespace], self._tables[namespace].blocks
-        lacking = list(filterfalse(in_host.__contains__, chain[len(self._held[namespace]) :]))
+        start = len(self._held[namespace])
+        lacking = list(filterfalse(in_host.__contains__, chain[start:]))
 
         def note(found: int) -> None:
-            count = chain.index(lacking[found]) if found < len(lacking) else len(chain)
+            count = chain.index(lacking[found], start) if found < len(lacking) else len(chain)
             self._held[namespace] = bytearray(b"\1") * count
 
         note(0)

@@ -7,6 +7,7 @@ thawed and collected once.
 """
 
 import asyncio
+import ctypes
 import gc
 import mmap
 import os
@@ -22,6 +23,7 @@ _BURST_OBJECTS = 20_000
 _BYTES_A_BLOCK = 1024
 # Memory may grow by the larger of these before a thaw. A policy's history fits in the first.
 _SLACK_BYTES, _SLACK_SHARE = 128 << 20, 1 / 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @cache
@@ -34,6 +36,13 @@ def own_memory() -> int:
     """Resident bytes, without the arena and other shared pages."""
     _, resident, shared, *_ = map(int, os.pread(_statm(), 256, 0).split())
     return (resident - shared) * mmap.PAGESIZE
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands each long prompt's buffers back, and the next one faults them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 class Collector:

@@ -28,7 +28,7 @@ from kvstore.server.access import Access, Right, server_credentials
 from kvstore.server.admin_routes import AdminRoutes
 from kvstore.server.block_routes import BlockRoutes
 from kvstore.server.cache_routes import CacheRoutes
-from kvstore.server.collector import Collector
+from kvstore.server.collector import Collector, keep_freed_memory
 from kvstore.server.doctor import check_arena
 from kvstore.server.logs import configure_logging
 from kvstore.server.metrics import serve_metrics
@@ -123,6 +123,7 @@ async def _serve(
         if config.metrics_listen:
             # Last, so that a probe passes only once every socket is served.
             serve_metrics(node, Address.parse(config.metrics_listen), problem)
+        keep_freed_memory()
         collecting = node.tasks.start(Collector(lambda: node.host.index.num_blocks).run())
         stack.callback(collecting.cancel)
         log.info("ready on %s, with %s", ", ".join(bound), format_size(node.host.size))

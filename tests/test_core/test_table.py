@@ -37,10 +37,27 @@ def test_matches_are_exact_while_tables_grow_split_and_shrink(policy):
         for each in tables:
             matched = each.match(chain)
             assert [x.key for x in matched] == list(takewhile(held[each].__contains__, chain))
+            assert each.count_leading(chain) == len(matched)
             assert all(block.table is each for block in matched)
             assert [bool(x) for x in each.find(chain)] == [key in held[each] for key in chain]
     assert [len(table.blocks.parts) for table in tables] == [256, 256]
     assert index.num_blocks == sum(map(len, held.values()))
+
+
+@pytest.mark.parametrize("linked", [True, False])
+@pytest.mark.parametrize("loss", ["tail", "middle", "hidden"])
+def test_a_count_follows_every_loss(loss, linked):
+    index, table = Index(POLICIES["lru"](), lambda _: None), Table()
+    keys = [number.to_bytes(4) for number in range(1000)]
+    for part in [keys] if linked else [keys[:300], keys[300:]]:
+        add(index, table, part, b"tenant")
+    assert [table.count_leading(keys[:end]) for end in (600, 1000, 1000)] == [600, 1000, 1000]
+    assert bool(table.landmarks) == linked
+    if loss == "hidden":
+        table.hide(frozenset([b"tenant"]))
+    else:
+        index.remove_all(table.match(keys)[:298:-1] if loss == "tail" else table.find([keys[299]]))
+    assert table.count_leading(keys) == (0 if loss == "hidden" else 299)
 
 
 def test_hidden_blocks_miss_and_give_way_to_new_ones():
