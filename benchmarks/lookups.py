@@ -60,6 +60,9 @@ async def rates(store: kvstore.TensorStore, service: psutil.Process) -> None:
         for chat in chats:
             del chat[TOKENS:]
         random.shuffle(turns)
+        # Hints leave renewals for Redis behind, which must not count against what runs next.
+        while service.cpu_percent(0.5) > 10:
+            pass
         work = zip(cycle(chats), turns[:count])
 
         async def router() -> None:
