@@ -104,6 +104,8 @@ class Pinger:
         self._pipe, theirs = spawn.Pipe()
         arguments = theirs, service.engine_socket, service.process.pid
         (process := spawn.Process(target=_ping, args=arguments)).start()
+        stack.enter_context(self._pipe)
+        stack.callback(process.join)
         stack.callback(process.kill)
         self._waits()
 

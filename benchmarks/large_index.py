@@ -48,7 +48,7 @@ def _time_saves(case: str, blocks: int, **settings: Any) -> None:
             keys = store.keys(range(number, number + CHAIN), salt=str(number % 4))
             started, cpu_before = time.perf_counter(), cpu_seconds(service.pid)
             store.save(keys, range(CHAIN))
-            assert not store.flush().pending
+            assert not store.flush(60).pending
             saved = time.perf_counter()
             cpu.append(cpu_seconds(service.pid) - cpu_before)
             with store.prefetch(keys, 60).result() as hit:
@@ -97,10 +97,12 @@ def _time_pauses(stack: ExitStack, case: str, **settings: Any) -> None:
     with pinger.during("Idle"):
         time.sleep(1)
     with pinger.during("Filling"):
-        serve(engine, MILLION, LONG_CHAIN)
+        serve(engine, MILLION, CHAIN)
     # Short prompts, so that there are enough of them to fill the policy's history.
     with pinger.during("Turning over"):
         serve(engine, MILLION, 64)
+        serve(engine, MILLION, CHAIN)
+    with pinger.during("Turning over with 128k tokens"):
         serve(engine, MILLION, LONG_CHAIN)
     engine.save(chain := new_chain(LONG_CHAIN))
     with pinger.during("Advice on 128k tokens"):

@@ -28,7 +28,7 @@ from kvstore.node.forgetting import Forgetting
 from kvstore.node.hasher import Hasher
 from kvstore.node.holds import Holds
 from kvstore.node.recorder import Recorder
-from kvstore.node.reservation import MAX_KEYS, Reservation, batch_blocks
+from kvstore.node.reservation import Reservation, batch_blocks, find_batch
 from kvstore.node.returns import Returns
 from kvstore.node.survey import Survey, reaches_of
 from kvstore.node.sweep import sweep
@@ -292,7 +292,7 @@ class Node:
         self.host.close()
 
     def _batch_bytes(self, namespace: Namespace, span: Span, writer: Writers) -> int:
-        lacking = self.host.table(namespace).find(span.keys[:MAX_KEYS]).count(None)
+        lacking = find_batch(self.host.table(namespace), span).count(None)
         return min(lacking, batch_blocks(namespace, self.host, writer)) * namespace.block_bytes
 
     def _reserve_now(

@@ -1,5 +1,6 @@
 """A write to the host tier: reserve, fill, commit."""
 
+from kvstore.core.index import Block, Table
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.tiers.host.tier import HostTier
@@ -10,7 +11,7 @@ from kvstore_workers.writers import Writers
 _BATCH_BYTES = 128 << 20
 MAX_KEYS = 4096
 # So that the smallest blocks hold up the event loop for only a few milliseconds.
-_BATCH_BLOCKS = 2048
+_BATCH_BLOCKS = 1024
 
 
 def batch_blocks(namespace: Namespace, host: HostTier, writer: Writers | None) -> int:
@@ -21,6 +22,12 @@ def batch_blocks(namespace: Namespace, host: HostTier, writer: Writers | None) -
     # Half the write queue at most, so that one batch can fill while another drains.
     size = min(_BATCH_BYTES, share, writer.cap // 2 if writer else share)
     return min(max(size // namespace.block_bytes, 1), _BATCH_BLOCKS)
+
+
+def find_batch(table: Table, span: Span) -> list[Block | None]:
+    """The blocks of as many keys as one batch can come to, or None for those that it lacks."""
+    keys = span.keys[:MAX_KEYS]
+    return table.find(keys[: len(table.match(keys)) + _BATCH_BLOCKS])
 
 
 class Reservation:
@@ -42,7 +49,7 @@ class Reservation:
         self.successor: Reservation | None = None
         self._open = True
         table = host.table(namespace)
-        found = table.find(span.keys[:MAX_KEYS])
+        found = find_batch(table, span)
         # With these pinned, making room for a chain's tail cannot evict its head.
         self._anchors = list(filter(None, [table.blocks.get(span.parent), *found]))
         host.index.pin(self._anchors)

@@ -1,5 +1,6 @@
 """One of the demo's engine processes."""
 
+import os
 import time
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
@@ -19,6 +20,9 @@ def serve_one_answer(
     pipe: Connection, name: str, request: dict[str, str], settings: dict[str, Any]
 ) -> None:
     device = choose_device(settings["device"])
+    if device.type == "cpu":
+        # Or after a hit, transformers copies all cached KV once for each query head.
+        os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     tokenizer, model = load_model(request["model"], device)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": request["text"]}]
