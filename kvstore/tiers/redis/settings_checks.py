@@ -14,7 +14,7 @@ from kvstore.tiers.redis.server import Server
 _SETTINGS = ("maxmemory", "maxmemory-policy", "maxmemory-samples", "client-output-buffer-limit")
 # By maxmemory-samples: the percentage of a full Redis's keys that lie before a gap in their chain.
 _REACHABLE = {3: 62, 5: 74, 10: 86, 64: 96}
-_LEAST_SAMPLES = 10
+_LEAST_SAMPLES, _BEST_SAMPLES = 10, 64
 # One long prompt is 256 MiB, which is also Redis's default hard limit. This leaves room for a few.
 _LEAST_REPLICA_HARD, _LEAST_REPLICA_SOFT = 1 << 30, 512 << 20
 
@@ -79,7 +79,7 @@ def _check_eviction(name: str, policy: str, limit: int, has_ttl: bool) -> Check:
 
 
 def _check_samples(name: str, setting: str | None) -> Check:
-    gain = f"Lookups then reach {_REACHABLE[_LEAST_SAMPLES]}% of a full Redis's blocks"
+    gain = f"At {_BEST_SAMPLES}, lookups reach {_REACHABLE[_BEST_SAMPLES]}% of a full Redis"
     if setting is None:
         advice = f"Check by hand that it is {_LEAST_SAMPLES} or more. {gain}."
         return result("redis samples", f"{name} does not tell its maxmemory-samples", advice)
