@@ -1,6 +1,5 @@
 """A router's lookup. It hashes the prompt only as far as some tier or engine has it."""
 
-import asyncio
 import time
 from typing import NamedTuple
 
@@ -16,8 +15,9 @@ from kvstore.node.hasher import FEW_STRETCHES
 from kvstore.node.node import Node
 from kvstore.node.targets import check_prompt, hash_prompt
 
-# While Redis is asked about one part of a prompt, the next is hashed. It has so many keys.
-_PART = 8 * STRETCH
+# While the tiers have it all, a prompt is hashed and asked about in parts that double.
+# Hashing the next part during Redis's answer is slower, since its thread then waits for the GIL.
+_LEAST_PART = 16 * STRETCH
 
 
 class Found(NamedTuple):
@@ -68,10 +68,8 @@ async def _ask_by_parts(node: Node, target: Target, keys: PromptKeys, deadline: 
     asked = len(keys.own)
     hits = await ask(keys.span.cut(0))
     while hits.num_blocks == asked < keys.total:
-        await node.hasher.extend(keys, asked + STRETCH)
-        part = keys.span.cut(asked)
-        more, _ = await asyncio.gather(ask(part), node.hasher.extend(keys, len(keys.own) + _PART))
-        pairs = zip(hits, more, strict=True)
+        await node.hasher.extend(keys, asked + max(asked, _LEAST_PART))
+        pairs = zip(hits, await ask(part := keys.span.cut(asked)), strict=True)
         hits = Hits(*(count + added if count == asked else count for count, added in pairs))
         asked += len(part)
     return hits
