@@ -69,7 +69,8 @@ class Eraser:
                 erasure.record = record.model_copy(update={"done": True})
             except UnavailableError as error:
                 problems.append(
-                    f"Redis and the other nodes: {error}. This node keeps trying until it stops"
+                    f"Redis and the other nodes: {str(error).rstrip('.')}."
+                    " This node keeps trying until it stops"
                 )
             await purged
             if not attempt.done():

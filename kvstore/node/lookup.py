@@ -63,7 +63,7 @@ def _can_go_by_parts(target: Target) -> bool:
 
 async def _ask_by_parts(node: Node, target: Target, keys: PromptKeys, deadline: float) -> Hits:
     async def ask(part: Span) -> Hits:
-        return await node.survey_tiers(target.namespaces, part, deadline)
+        return await node.survey_tiers(target.namespaces, part, deadline, hashed_here=True)
 
     asked = len(keys.own)
     hits = await ask(keys.span.cut(0))

@@ -165,11 +165,12 @@ class Node:
         span: Span,
         deadline: float,
         party: Party = Callers.LOOKUPS,
+        hashed_here: bool = False,
     ) -> Hits:
         if self.mode is Mode.OFF or self.erased.is_blocked(span.tenant):
             return Hits(0, 0, 0)
         reaches, place = reaches_of(namespaces), Place(party=party)
-        survey = Survey(self.host, reaches, span, only_a_count=True)
+        survey = Survey(self.host, reaches, span, hashed_here)
         in_host, on_disk = survey.hit, 0
         # The disk answers from memory, so no timeout needs to cut it short.
         if self.lower.disk:

@@ -24,11 +24,11 @@ def reaches_of(namespaces: Sequence[Namespace]) -> Reaches:
 class Survey:
     """It knows at once what host memory holds, if it is given the `host`. It pins nothing.
 
-    One that is `only_a_count` is quicker, but can be misled by keys that are not one chain.
+    Keys that were `hashed_here` are sure to be one chain, which is quicker to count.
     """
 
     def __init__(
-        self, host: HostMemory | None, reaches: Reaches, span: Span, only_a_count: bool = False
+        self, host: HostMemory | None, reaches: Reaches, span: Span, hashed_here: bool = False
     ) -> None:
         self._reaches, self._num_keys = reaches, len(span)
         self._tables = {each: host.table(each) if host else Table() for each in reaches}
@@ -39,7 +39,7 @@ class Survey:
             if reaches[namespace].window:
                 self._held[namespace] = bytearray(map(table.blocks.__contains__, chain))
             else:
-                count = table.count_leading(chain) if only_a_count else len(table.match(chain))
+                count = table.count_leading(chain) if hashed_here else len(table.match(chain))
                 self._held[namespace] = bytearray(b"\1") * count
 
     @property

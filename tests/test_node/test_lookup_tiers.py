@@ -92,3 +92,12 @@ def test_a_miss_hashes_one_stretch(monkeypatch):
             return await look_up(node, Target([Namespace(TINY)], []), Prompt(tokens(8192)), 30)
 
     assert (asyncio.run(run()), len(stretches)) == (((0, 0, 0), 0, 8192), 1)
+
+
+def test_keys_that_are_not_one_chain_are_counted_one_by_one(start_service):
+    admin, keys = start_service().admin, list(map(bytes, kvstore.block_keys(tokens(600))))
+    admin.put([bytes(8)] * 600, tokens(600), namespace=TINY)
+    for _ in range(2):
+        assert admin.lookup(tokens(600), namespace=TINY).num_blocks == 600
+    keys[300] = bytes(32)
+    assert admin.lookup(keys=keys, namespace=TINY).num_blocks == 300

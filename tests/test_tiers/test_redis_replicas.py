@@ -221,3 +221,36 @@ def test_a_hand_over_that_an_idle_node_has_not_heard_of_costs_no_block(cluster):
             assert await read(tier) == blocks
 
     asyncio.run(run())
+
+
+def test_a_node_that_saw_no_failover_empties_the_stale_shard_and_no_other(cluster):
+    stale, current = cluster.replicas[1:]
+
+    async def run():
+        with open_tier(cluster.url) as tier:
+            await fill(tier, cluster)
+            stale.client.config_set("masteruser", "nobody", "masterauth", "wrong")
+            stale.client.client_kill_filter(_type="master")
+            await tier.erase_tenants({TENANT})
+        cluster.servers[2].client.set(kept := name_on(cluster, cluster.servers[2]), 1)
+        await until(lambda: current.client.keys("*}:0") == [kept.encode()])
+        for lost in cluster.servers[1:]:
+            lost.kill()
+        stale.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+        await until(lambda: cluster.owner(cluster.slot_of(stale.client.keys("*}:0")[0])) is stale)
+        with open_tier(cluster.url) as newcomer:
+            assert await read(newcomer) == []
+            assert stale.client.keys("*}:0")
+            current.client.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+            async with asyncio.timeout(30):
+                while stale.client.keys("*}:0") or not newcomer.status()["healthy"]:
+                    assert await read(newcomer) == []
+            await until(lambda: not any(each.was_promoted for each in newcomer.topology.servers))
+            assert current.client.keys("*}:0") == [kept.encode()]
+
+    asyncio.run(run())
+
+
+def name_on(cluster, server):
+    names = (f"kvstore:v1:{NAMESPACE.id}:{{{number:032x}}}:0" for number in range(1, 1000))
+    return next(name for name in names if cluster.owner(cluster.slot_of(name)) is server)

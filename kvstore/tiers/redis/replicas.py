@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from kvstore.core.errors import UnavailableError
 from kvstore.core.turns import Place
 from kvstore.tiers.redis.fleet import Fleet
-from kvstore.tiers.redis.seals import Held, Seals
+from kvstore.tiers.redis.seals import Held, Seals, new_seal
 from kvstore.tiers.redis.server import Purpose, Server
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,9 @@ class Replicas:
     def __init__(self, fleet: Fleet, empty: Callable[[Server], Awaitable[object]]) -> None:
         self._fleet, self._topology, self._empty = fleet, fleet.topology, empty
         self._seals = Seals(fleet.topology, fleet.blocks.space.prefix)
-        self._held_before: dict[Server, Held] = {}
+        self._held: dict[Server, Held] = {}
+        # No block may be read before this, since any primary may once have been a stale replica.
+        self.has_looked = asyncio.Event()
 
     async def stand_ins(self, primary: Server, place: Place) -> AsyncIterator[Server]:
         """The replicas that may be read now. None may be while their primary is up."""
@@ -62,14 +63,33 @@ class Replicas:
             servers = self._topology.servers
             if any(x.was_asked for each in servers if not each.outage for x in each.replicas):
                 self._topology.note_change()  # Discovery closes these replicas' connections.
+            before = self._held
+            await self._look([each for each in servers if not each.outage], _need_seals(servers))
+            self.has_looked.set()
             if down := [each for each in servers if each.outage]:
                 # These are the only probes of replicas, so a healthy Cluster's get no connections.
                 replicas = (replica for each in down for replica in each.replicas)
                 await asyncio.gather(*(self.is_current(x, Place(), "probe") for x in replicas))
-            elif _need_seals(servers):
+            elif _need_seals(servers) and self._held.keys() == set(servers):
                 with suppress(UnavailableError):
-                    await self._mend_seals(servers)
+                    # Seals that have just changed may be another node's work in progress.
+                    await self._mend_seals(servers, is_settled=self._held == before)
             await asyncio.sleep(_TEND_SECONDS)
+
+    async def _look(self, servers: list[Server], again: bool) -> None:
+        """Read these primaries' seals, and doubt those that are behind another."""
+        if len(servers) < 2 or not (again or set(servers) - self._held.keys()):
+            return
+        held = {}
+
+        async def read(server: Server) -> None:
+            with suppress(UnavailableError):
+                held[server] = await self._fleet.call(server, "admin", self._seals.read_both)
+
+        await asyncio.gather(*map(read, servers))
+        self._held = held
+        for server in _behind(held):
+            server.was_promoted = True
 
     async def _find_copy(self, place: Place) -> bytes | None:
         for server in self._topology.servers:
@@ -80,17 +100,18 @@ class Replicas:
                         return copy
         return None
 
-    async def _mend_seals(self, servers: list[Server]) -> None:
+    async def _mend_seals(self, servers: list[Server], is_settled: bool) -> None:
         """Only while all shards are up, since a new seal would disown a lost shard's replicas."""
-        held = dict(zip(servers, await self._on_all(servers, self._seals.read_both), strict=True))
-        # Seals that have changed since the last look may be another node's work in progress.
-        is_settled, self._held_before = held == self._held_before, held
+        held = self._held
+        witnesses = held.keys() - _behind(held)
         for server in [each for each in servers if each.was_promoted]:
             own = held[server].own
-            if own and any(held[other].copy != own for other in servers if other is not server):
+            if own and any(held[other].copy != own for other in witnesses - {server}):
                 if not is_settled:
                     return
                 await self._empty(server)
+                # Or it would be emptied again, if no new seal can be written.
+                await self._fleet.call(server, "admin", self._seals.delete_own)
                 log.warning(
                     "Deleted the blocks on Redis at %s: it has become a primary, and may have"
                     " missed an erasure or a clear",
@@ -102,7 +123,7 @@ class Replicas:
             await self._seal(servers)
 
     async def _seal(self, servers: list[Server]) -> None:
-        seal = secrets.token_hex(16).encode()
+        seal = new_seal(await self._on_all(servers, self._seals.read_both))
         if all(await self._on_all(servers, self._seals.write, "copy", seal)):
             await self._on_all(servers, self._seals.write, "own", seal)
 
@@ -111,6 +132,11 @@ class Replicas:
     ) -> list[Any]:
         calls = (self._fleet.call(each, "admin", function, *arguments) for each in servers)
         return await asyncio.gather(*calls)
+
+
+def _behind(held: dict[Server, Held]) -> set[Server]:
+    distinct = set(held.values())
+    return {server for server, ours in held.items() if any(map(ours.is_behind, distinct))}
 
 
 def _need_seals(servers: list[Server]) -> bool:

@@ -3,9 +3,13 @@
 A seal is a random value. It is first stored on every shard as a copy, and only then as each shard's
 own. A sweep deletes its blocks, and then all the copies. So if a replica's own seal equals the copy
 on another shard's primary, every finished sweep came before that seal, and the replica has had it.
+Each starts with a higher number than the last, which tells who is behind where primaries disagree.
 """
 
+import secrets
+import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -24,6 +28,23 @@ _TAGS = [b"{%d}" % number for number in range(1024)]
 class Held(NamedTuple):
     own: bytes | None
     copy: bytes | None
+
+    def is_behind(self, other: "Held") -> bool:
+        """Whether the other's seal is a later one, which went to all shards but never came here."""
+        is_other_complete = other.own == other.copy != self.copy
+        return bool(self.own) and is_other_complete and _number(self.own) < _number(other.own)
+
+
+def new_seal(present: Iterable[Held]) -> bytes:
+    """The clock keeps the numbers rising even if every shard has lost its seal."""
+    number = max(time.time_ns(), *(_number(held.own) + 1 for held in present))
+    return b"%016x%b" % (number, secrets.token_hex(8).encode())
+
+
+def _number(seal: bytes | None) -> int:
+    with suppress(ValueError):
+        return int((seal or b"")[:16], 16)
+    return 0
 
 
 class Seals:
@@ -55,6 +76,10 @@ class Seals:
             key = self._key_on(server, kind)
             return not key or bool(server.client.set(key, seal))
         return False
+
+    def delete_own(self, server: Server) -> None:
+        if key := self._key_on(server, "own"):
+            server.client.unlink(key)
 
     def keys_of_copies(self) -> dict[Server | None, list[bytes]]:
         keys = defaultdict(list)

@@ -34,7 +34,7 @@ class Server:
         # In a Cluster, a replica has a `primary`, and a primary may have `replicas`.
         self.primary = primary
         self.replicas: list[Server] = []
-        # Whether it has replaced a primary, and its seal is still to be checked.
+        # Whether it has replaced a primary, or its seal says so, and is still to be checked.
         self.was_promoted = False
         # Whether it had the Cluster's seal when last asked. None if it never was.
         self.is_current: bool | None = None

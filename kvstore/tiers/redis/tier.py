@@ -240,7 +240,7 @@ class RedisTier(Fleet):
                         return at, await self.call(replica, purpose, work, share, at, place=place)
             return at, None
 
-        await self.discovered()
+        await (self._replicas.has_looked.wait() if is_reading else self.discovered())
         attempts = [attempt(*share) for share in self.topology.share_out(keys).items()]
         return [await attempts[0]] if len(attempts) == 1 else await asyncio.gather(*attempts)
 
