@@ -159,21 +159,33 @@ def test_the_engine_starts_without_its_service_and_attaches_later(models, node, 
     wait_for_hit(service, tokens, 320)
 
 
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def private_service_of(engine):
+    processes = psutil.Process(engine.pid).children(recursive=True)
+    (private,) = [each for each in processes if "kvstore.server.private_main" in each.cmdline()]
+    return private
+
+
 def test_a_private_service_with_a_disk_outlives_a_kill_and_a_restart(models, start, scratch):
     address, tokens = f"unix://{scratch}/own.sock", prompt(330)
     settings = {"listen": [address], "disk_path": str(scratch / "disk"), "disk_size": "64MiB"}
     engine = start(models(), "--tp-size", 2, host_memory="16MiB", **settings)
-    (private,) = [
-        each
-        for each in psutil.Process(engine.pid).children(recursive=True)
-        if "kvstore.server.private_main" in each.cmdline()
-    ]
+    private = private_service_of(engine)
     private.send_signal(signal.SIGKILL)
     wait_until(lambda: private.pid not in psutil.pids())
     with AdminClient(address) as admin:
         wait_until(lambda: attached_ranks(admin) == [2], 60)
     computed = engine.generate(tokens)
     engine.terminate()
-    loaded = start(models(), "--tp-size", 2, host_memory="16MiB", **settings).generate(tokens)
+    engine = start(models(), "--tp-size", 2, host_memory="16MiB", **settings)
+    loaded, private = engine.generate(tokens), private_service_of(engine)
+    engine.__exit__()
+    # It tidies up once its engine has gone, and the test's own cleanup must not race with that.
+    wait_until(lambda: has_ended(private), 60)
     assert loaded.cached_tokens == 320
     assert same(loaded, computed)

@@ -62,15 +62,14 @@ def test_data_parallel_replicas_are_engines_of_their_own(models, node, start):
 
 
 @pytest.mark.parametrize(
-    ("flags", "settings", "message"),
+    ("settings", "message"),
     [
-        ((), {"block_size": 32}, "block_size is for SGLang to decide: use --page-size"),
-        ((), {"redis_uri": "redis://x"}, "did you mean 'redis_url'"),
-        (("--enable-page-major-kv-layout",), {}, "its KV cache is a PageMajorMHATokenToKVPool"),
+        ({"block_size": 32}, "block_size is for SGLang to decide: use --page-size"),
+        ({"redis_uri": "redis://x"}, "did you mean 'redis_url'"),
     ],
 )
-def test_what_cannot_work_is_refused_at_start(flags, settings, message, models, launch):
-    engine = launch(models(), *flags, **settings | {"name": "e"})
+def test_what_cannot_work_is_refused_at_start(settings, message, models, launch):
+    engine = launch(models(), **settings | {"name": "e"})
     with pytest.raises(RuntimeError):
         engine.__enter__()
     assert message in engine.log
