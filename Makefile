@@ -13,6 +13,7 @@ demo: .venv/ready
 
 test: lint redis
 	-@scripts/install-tool grpcurl
+	-@scripts/install-tool valkey-server
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-vllm: redis

@@ -70,7 +70,7 @@ def test_a_prefix_spreads_over_a_cluster_and_admin_commands_reach_every_shard(
     assert from_redis(store, service, keys) == 700
     assert all(each["in_remote"] for each in service.admin.namespaces()["namespaces"])
     assert "error" not in {check["level"] for check in service.admin.diagnose()["checks"]}
-    assert service.admin.clear(None, ["remote"])["remote_values"] == 903
+    assert service.admin.clear(None, ["remote"])["remote_values"] == 905
     assert not any(server.client.dbsize() for server in cluster.servers)
 
 
@@ -99,7 +99,7 @@ def test_shards_are_read_in_parallel(open_store, start_service, cluster):
 
     async def read():
         remote = RedisTier(kvstore.CacheConfig(redis_url=cluster.url, redis_timeout=60), Stats())
-        await remote.all_servers()
+        await remote._replicas.has_looked.wait()  # A new node first asks every shard for its seal.
         owners[0].freeze()
         sound, targets = {}, [memoryview(bytearray(BLOCK_BYTES)) for _ in keys]
         namespace = store._core.namespace
