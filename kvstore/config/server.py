@@ -68,6 +68,9 @@ class ReportSettings(BaseModel):
         None, "A host:port for metrics and `/healthz`."
     )
     trace_file: Path | None = for_service(None, "Append requests to this file, for `kvstore plan`.")
+    trace_key_file: Path | None = for_service(
+        None, "A secret that nodes share, so that their traces compare. Defaults to one in Redis."
+    )
     max_trace_size: Size = for_service(1 << 30, "Recording stops when the file is this large.")
     log_format: Annotated[str, one_of(("plain", "json"))] = for_service(
         "plain", "`plain` or `json`."

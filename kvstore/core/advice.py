@@ -6,6 +6,8 @@ from numbers import Real
 
 MAX_SECONDS = 3600.0
 NEVER = "never"
+# Advice lapses once its caller is late by as long as it said, and by this much more.
+_GRACE_SECONDS = 10.0
 
 
 class Outlook(Enum):
@@ -20,6 +22,12 @@ class Outlook(Enum):
 class Advice:
     outlook: Outlook
     seconds: float = 0.0
+
+    @property
+    def lifetime(self) -> float:
+        if self.outlook is Outlook.RETURNS:
+            return 2 * self.seconds + _GRACE_SECONDS
+        return self.seconds if self.outlook is Outlook.RETAINED else MAX_SECONDS
 
 
 def read_advice(return_in: object = None, retain: object = None) -> Advice:

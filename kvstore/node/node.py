@@ -32,6 +32,7 @@ from kvstore.node.reservation import Reservation, batch_blocks, find_batch
 from kvstore.node.returns import Returns
 from kvstore.node.survey import Survey, reaches_of
 from kvstore.node.sweep import sweep
+from kvstore.node.trace_key import keep_trace_key_shared
 from kvstore.tiers.host.tier import HostTier
 from kvstore_workers.prefetch import Prefetcher
 from kvstore_workers.stack import Stack
@@ -68,7 +69,9 @@ class Node:
         # The next two are for its Fleet, if it has a Redis.
         self.heard_of_erasures_at: float | None = None
         self.before_exit: list[Callable[[], Awaitable[None]]] = []
-        self._recorder = config.trace_file and Recorder(config.trace_file, config.max_trace_size)
+        self._recorder = config.trace_file and Recorder(
+            config.trace_file, config.max_trace_size, config.trace_key_file
+        )
         self.lower = open_lower(config, stats)
         self.host = HostTier(
             size, stats, config.eviction_policy, quotas_of(config), self.numa_nodes
@@ -96,6 +99,9 @@ class Node:
         self.host.yield_pins = self.holds.yield_oldest_hint
         self.host.yield_pins_of = self.holds.yield_oldest_hint_of
         self.host.count_yielding_pins = self.holds.count_hint_pins
+        if self._recorder and self.lower.remote and not config.trace_key_file:
+            self._recorder.has_secret.clear()
+            self.tasks.start(keep_trace_key_shared(self._recorder, self.lower.remote.board))
 
     @property
     def broken(self) -> bool:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 log = logging.getLogger(__name__)
 
-ERASURES, NODES, PINS = "erasures", "nodes", "pins"
+ERASURES, NODES, PINS, TRACE_KEYS = "erasures", "nodes", "pins", "trace_keys"
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 32)]
 Record = TypeVar("Record", bound=BaseModel)
@@ -67,6 +67,13 @@ class PinRecord(BaseModel):
     tenant: str
     # How many of them its first node could get.
     held: _Count
+
+
+class TraceKey(BaseModel):
+    """By when it was made."""
+
+    secret: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    made: FiniteFloat
 
 
 def read_records(kind: type[Record], records: Mapping[str, Any]) -> dict[str, Record]:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from kvstore.core.advice import MAX_SECONDS, Advice, Outlook
+from kvstore.core.advice import Advice, Outlook
 from kvstore.core.index import Table
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
@@ -20,8 +20,6 @@ _BYTES_A_BLOCK = 256
 # and no more than the second in one turn of the loop.
 _MAX_RANKED, _RANKED_AT_ONCE = 1 << 16, 2048
 _MAX_NAMES = 64
-# Advice lapses once its caller is late by as long as it said, and by this much more.
-_GRACE_SECONDS = 10.0
 # Callers guess, so the prefetch starts early by this share of their time, within these bounds.
 _LEAD_SHARE, _LEAST_LEAD, _MOST_LEAD = 0.5, 0.5, 10.0
 
@@ -74,7 +72,7 @@ class Returns:
         given = _Given(namespace, last_key, chain, size, set(names))
         self._rank_later(given, blocks, _RANKED_AT_ONCE)
         given.timers += [self._after(delay, prefetch) for delay in _prefetch_delays(advice)]
-        given.timers.append(self._after(_lifetime(advice), self._end, given))
+        given.timers.append(self._after(advice.lifetime, self._end, given))
         self._by_last_key.setdefault(namespace, {})[last_key] = given
         self.given[given] = None
         self._size += size
@@ -137,9 +135,3 @@ def _prefetch_delays(advice: Advice) -> list[float]:
         return []
     lead = min(max(_LEAD_SHARE * advice.seconds, _LEAST_LEAD), _MOST_LEAD)
     return sorted({max(advice.seconds - early, 0) for early in (lead, lead / 4)})
-
-
-def _lifetime(advice: Advice) -> float:
-    if advice.outlook is Outlook.RETURNS:
-        return 2 * advice.seconds + _GRACE_SECONDS
-    return advice.seconds if advice.outlook is Outlook.RETAINED else MAX_SECONDS

@@ -6,12 +6,11 @@ import sys
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 import kvstore
-from kvstore.cli import cli
 from kvstore.tools.plan.replay import replay
 from kvstore.tools.plan.trace import read_trace
+from support.plans import SHAPE, hit_rate, plan, shown
 from support.servers import run_cli, wait_until
 from support.traffic import as_keys, chats
 
@@ -21,8 +20,6 @@ LINES = [
     {"timestamp": 2000, "input_length": 1500, "hash_ids": [0, 1, 2]},
 ]
 CLEAN = "".join(json.dumps(line) + "\n" for line in LINES)
-# 1 MiB a block of 512 tokens.
-SHAPE = ("--layers", 4, "--kv-heads", 2, "--head-dim", 64)
 ON_DISK = 2**20 + 128
 
 
@@ -30,18 +27,6 @@ ON_DISK = 2**20 + 128
 def trace(scratch):
     (scratch / "trace.jsonl").write_text(CLEAN)
     return scratch / "trace.jsonl"
-
-
-def plan(*arguments):
-    done = CliRunner().invoke(cli, ["plan", *map(str, arguments), "--json"], catch_exceptions=False)
-    assert done.exit_code == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-def shown(*arguments):
-    done = CliRunner().invoke(cli, ["plan", *map(str, arguments)], catch_exceptions=False)
-    assert done.exit_code == 0, done.stderr
-    return " ".join(done.stdout.split())
 
 
 def test_it_gives_the_hit_rate_by_policy_and_capacity_and_draws_it(trace, scratch):
@@ -197,7 +182,7 @@ def test_other_bad_input_gets_one_line(trace, scratch):
     for words, arguments in {
         "cut short": [scratch / "cut.gz"],
         "no request": [scratch / "empty"],
-        "cannot read": [scratch],
+        "cannot read": [scratch / "absent"],
         "no number of blocks": [trace, "--blocks", "2,000"],
         "need --model": [trace, "--host-memory", "1GiB"],
         "less than a block": [trace, "--host-memory", "1KiB", *SHAPE],
@@ -289,3 +274,29 @@ def test_a_recording_is_anonymous_bounded_and_has_each_request_once(
         "trace_file"
         in run_cli("serve", "--listen", f"{service.address}2", "--trace-file", scratch).stderr
     )
+
+
+@pytest.mark.parametrize("shared", ["redis", "key file", None])
+def test_two_nodes_record_ids_that_compare_if_they_share_a_key(
+    start_service, cleanup, scratch, redis, shared
+):
+    (scratch / "key").write_text("0123456789abcdef0123\r\n")
+    settings = {"redis": {"redis_url": redis.url}, "key file": {"trace_key_file": scratch / "key"}}
+    files, (keys,) = [scratch / "one.jsonl", scratch / "two.jsonl"], as_keys([range(8)])
+    for file in files:
+        service = start_service(trace_file=file, **settings.get(shared, {}))
+        open_tensor_store(cleanup, service).prefetch(keys).result()
+        wait_until(file.read_text)
+    result = plan(*files, "--blocks", 100)
+    assert hit_rate(result) == (0.5 if shared else 0)
+    assert any("made under 2 keys" in note for note in result["notes"]) == (not shared)
+
+
+def test_a_key_that_could_be_guessed_is_refused(scratch):
+    (scratch / "key").write_text("hunter2\n")
+    options = ("--trace-file", scratch / "trace", "--trace-key-file", scratch / "key")
+    assert "could be guessed" in run_cli("serve", "--listen", f"unix:{scratch}/s", *options).stderr
+
+
+def test_redis_holds_fewer_blocks_than_its_size_divided_by_theirs(trace):
+    assert 900 < plan(trace, "--redis-memory", "1GiB", *SHAPE)["redis"]["blocks"] < 0.97 * 1024

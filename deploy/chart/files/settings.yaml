@@ -27,6 +27,7 @@ service:
   tenant_share: {format: fraction, max: 1}
   tenant_shares: {format: fraction, max: 1, byTenant: true}
   trace_file: {format: path}
+  trace_key_file: {format: path}
 
 # What the chart sets itself, with the value that decides it.
 chart:

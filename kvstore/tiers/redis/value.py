@@ -80,6 +80,12 @@ def cuts_of(block_bytes: int) -> tuple[Cut, ...]:
     return Cut((*starts, starts[-1] + below - _MARGIN, block_bytes), labels), plain
 
 
+def bytes_in_redis(block_bytes: int) -> int:
+    """About what a block takes of the server's memory."""
+    parts = pairwise(cuts_of(block_bytes)[0].bounds)
+    return sum(_allocations_around(stop - start + _MARGIN)[1] for start, stop in parts)
+
+
 def _allocations_around(size: int) -> tuple[int, int]:
     """jemalloc's largest size under this one, and its next. It has four for each doubling."""
     step = 1 << (size - 1).bit_length() - 3

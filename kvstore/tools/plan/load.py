@@ -24,7 +24,7 @@ def disk_load(
     trace: Trace, in_host: Sequence[int], on_disk: Sequence[int], fleet: Fleet
 ) -> dict[str, float] | None:
     """Each figure is that of the node where it is highest, with no write budget in the way."""
-    if not (times := _times(trace)):
+    if not (times := times_of(trace)):
         return None
     reads = _beyond(on_disk, in_host)
     writes = _beyond([min(len(chain), fleet.disk_blocks) for chain in trace.chains], on_disk)
@@ -44,7 +44,7 @@ def redis_load(
     trace: Trace, on_node: Sequence[int], in_redis: Sequence[int], fleet: Fleet
 ) -> dict[str, float] | None:
     """The load in each direction's busiest minute."""
-    if not (times := _times(trace)):
+    if not (times := times_of(trace)):
         return None
     reads, writes = _beyond(in_redis, on_node), _beyond(list(map(len, trace.chains)), in_redis)
     read, write = (_peak_rate(times, each) * fleet.block_bytes for each in (reads, writes))
@@ -60,7 +60,7 @@ def redis_load(
     return load
 
 
-def _times(trace: Trace) -> list[float] | None:
+def times_of(trace: Trace) -> list[float] | None:
     """Seconds since the earliest request."""
     times = [each for each in trace.seconds if each is not None]
     if len(times) < len(trace.chains) or (began := min(times)) == max(times):

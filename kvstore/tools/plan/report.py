@@ -1,12 +1,12 @@
 """Replays a trace at each capacity, and sums up the hits and the load on disks and Redis."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kvstore.tools.plan.fleet import Fleet
-from kvstore.tools.plan.load import disk_load, redis_load
-from kvstore.tools.plan.replay import NAMES, replay
+from kvstore.tools.plan.load import disk_load, redis_load, times_of
+from kvstore.tools.plan.replay import NAMES, replay, replay_with_hints
 from kvstore.tools.plan.trace import Trace
 
 # The fields of a result that count hits below host memory too.
@@ -33,7 +33,7 @@ def make_plan(
         nonlocal done
         hits = [0] * len(trace.chains)
         for node in range(min(nodes, len(hits))):
-            for turn, hit in enumerate(replay(policy, trace.chains[node::nodes], capacity)):
+            for turn, hit in enumerate(_replay_node(trace, policy, capacity, node, nodes)):
                 hits[node + turn * nodes], done = hit, done + 1
                 if done % 500 == 0 or done == total:
                     update(done, total)
@@ -67,15 +67,30 @@ def make_plan(
         "blocks": fleet.disk_blocks,
         "write_budget_bytes": fleet.disk_write_budget,
     }
+    redis = {"bytes": fleet.redis_bytes, "blocks": fleet.redis_blocks}
     return {
+        "layouts": trace.layouts,
+        "notes": trace.notes,
         "requests": len(trace.chains),
+        "hinted_requests": len(list(filter(None, trace.advice))),
+        "seconds": max(times_of(trace) or [0]) or None,
         "total_blocks": trace.num_blocks,
         "distinct_blocks": trace.distinct_blocks,
         "block_size": fleet.block_size,
         "token_bytes": fleet.token_bytes,
         **({"disk": disk} if on_disk else {}),
+        **({"redis": redis} if in_redis else {}),
         "results": results,
     }
+
+
+def _replay_node(trace: Trace, policy: str, capacity: int, node: int, nodes: int) -> Iterator[int]:
+    """Only the default policy is given hints, so that LRU stays a plain baseline."""
+    its = slice(node, None, nodes)
+    chains, advice = trace.chains[its], trace.advice[its]
+    if policy == "default" and any(advice):
+        return replay_with_hints(policy, chains, capacity, trace.seconds[its], advice)
+    return replay(policy, chains, capacity)
 
 
 def _rate(trace: Trace, hits: Sequence[int]) -> float:

@@ -1,98 +1,169 @@
-"""Reads Mooncake's JSON Lines: a request a line, with an id for each block of its prompt."""
+"""Reads files of any layout into one sequence of requests, whose keys cover their prefixes."""
 
-import gzip
-import io
-import json
-import math
-import zlib
-from collections.abc import Iterator
-from contextlib import suppress
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from kvstore.core.advice import Advice
+from kvstore.tools.plan import hashed, meanings
+from kvstore.tools.plan.chats import Prompts, request_body
+from kvstore.tools.plan.records import Fields, read_records
+from kvstore.tools.plan.request import Layout, Request
+
+_SUFFIXES = tuple(kind + end for kind in (".json", ".jsonl", ".ndjson") for end in ("", ".gz"))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the files may leave open. None has it worked out from them."""
+
+    block_size: int | None = None
+    time_unit: str | None = None
+    ids: str | None = None
+    tokenizer: str | None = None
+    # Seconds between the starts of agents' conversations, whose times all begin at 0.
+    stagger: float = 20.0
+    # How many ShareGPT chats, which have no times, take turns.
+    open_chats: int = 64
 
 
 @dataclass
 class Trace:
-    chains: list[list[bytes]] = field(default_factory=list)
+    chains: list[list[bytes]]
     # For each request, where the trace gives them.
-    seconds: list[float | None] = field(default_factory=list)
-    tokens: list[float | None] = field(default_factory=list)
-    # As the service's own recordings state them.
-    block_sizes: set[int] = field(default_factory=set)
-    distinct_blocks: int = 0
+    seconds: list[float | None]
+    tokens: list[float | None]
+    advice: list[Advice | None]
+    block_size: int
+    layouts: list[str]
+    # What was taken for granted in reading it.
+    notes: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def num_blocks(self) -> int:
         return sum(map(len, self.chains))
 
-
-def read_trace(path: str) -> Trace:
-    trace, keys = Trace(), dict[str, bytes]()
-    for number, line in _lines(path):
-        try:
-            request = _fields(line)
-            ids = _ids(request)
-            milliseconds, tokens = _number(request, "timestamp"), _number(request, "input_length")
-            if block_size := _number(request, "block_size"):
-                trace.block_sizes.add(int(block_size))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
-        trace.chains.append([keys.get(i) or keys.setdefault(i, b"%d" % len(keys)) for i in ids])
-        trace.seconds.append(None if milliseconds is None else milliseconds / 1000)
-        trace.tokens.append(tokens)
-    if not keys:
-        raise ValueError(f"{path} has no request with hash_ids")
-    trace.distinct_blocks = len(keys)
-    return trace
+    @cached_property
+    def distinct_blocks(self) -> int:
+        return len(set[bytes]().union(*self.chains))
 
 
-def _lines(path: str) -> Iterator[tuple[int, str]]:
-    number = 0
-    try:
-        with open(path, "rb") as file:
-            data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            # What cannot be decoded is harmless in an extra field, and is no JSON elsewhere.
-            text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "surrogateescape")
-            for number, line in enumerate(text, 1):
-                # Files that were joined have a byte order mark on later lines too.
-                line = line.strip().strip("\ufeff\x1a")
-                if line and not line.startswith(("#", "//")):
-                    yield number, line
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError):
-        raise ValueError(f"{path} is damaged or cut short after line {number}") from None
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+def read_trace(*paths: str | Path, reading: Reading | None = None) -> Trace:
+    """A folder stands for its JSON files, in the order of their names."""
+    reader = _Reader(reading or Reading())
+    files = [reader.read(file) for file in _files(paths)]
+    # A node that got no traffic leaves an empty file.
+    files = [file for file in files if any(request.ids for request in file)]
+    if not files:
+        where = paths[0] if len(paths) == 1 else "each file"
+        raise ValueError(f"{where} has no request with hash_ids, or with a full block of text")
+    return reader.join(files)
 
 
-def _fields(line: str) -> dict[str, Any]:
-    try:
-        request = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON ({error.msg}, at column {error.colno})") from None
-    except RecursionError:
-        request = None
-    if not isinstance(request, dict):
-        raise ValueError('each line must be one object, such as {"hash_ids": [0, 1, 2]}')
-    return {name.strip().lower(): value for name, value in request.items()}
+def _files(paths: Iterable[str | Path]) -> list[Path]:
+    files: dict[Path, Path] = {}
+    for path in map(Path, paths):
+        found = [path]
+        if path.is_dir():
+            found = sorted(x for x in path.glob("[!.]*") if x.name.lower().endswith(_SUFFIXES))
+            if not found:
+                raise ValueError(f"cannot read {path}: it is a folder with no .json or .jsonl file")
+        for file in found:
+            if file.resolve() in files:
+                raise ValueError(f"{file} is given twice, so all its requests would hit")
+            files[file.resolve()] = file
+    return list(files.values())
 
 
-def _ids(request: dict[str, Any]) -> list[str]:
-    if "hash_ids" not in request:
-        raise ValueError("it has no hash_ids")
-    ids = request["hash_ids"]
-    kinds = set(map(type, ids)) if isinstance(ids, list) else {object}
-    if float in kinds:  # Some tools write 7 as 7.0.
-        ids = [int(i) if isinstance(i, float) and i.is_integer() else i for i in ids]
-        kinds = set(map(type, ids))
-    if kinds - {int, str}:
-        raise ValueError("hash_ids must be a list of whole numbers or strings")
-    return list(map(str, ids))
+class _Reader:
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._notes = reading, list[str]()
+        self._ids, self._prompts = hashed.Ids(), Prompts(reading.tokenizer, reading.block_size)
+        self._conversations = 0
+
+    def read(self, path: Path) -> list[Request]:
+        groups = []
+        for where, fields in read_records(str(path)):
+            try:
+                groups.append(list(self._requests_in(fields)))
+            except ValueError as error:
+                raise ValueError(f"{where}: {error}") from None
+        requests = [request for group in groups for request in group]
+        if requests and all(request.layout is Layout.SHAREGPT for request in requests):
+            self._notes.append(
+                f"Chats have no times, so {self._reading.open_chats} at once take turns at random."
+                " Give your own figure with --open-chats."
+            )
+            return list(_taking_turns(groups, self._reading.open_chats))
+        meanings.put_times_in_seconds(requests, self._reading.time_unit, self._notes)
+        return requests
+
+    def join(self, files: Sequence[list[Request]]) -> Trace:
+        reading, notes = self._reading, self._notes
+        sizes = {reading.block_size or meanings.block_size_of(file, notes) for file in files}
+        if len(sizes) > 1:
+            raise ValueError(f"the files mix block sizes {sorted(sizes)}: plan them apart")
+        meanings.note_separate_ids(files, notes)
+        requests = [request for file in files for request in file]
+        meanings.tie_ids_to_prefixes(requests, reading.ids, notes)
+        self._put_in_order(requests, len(files))
+        if self._conversations > 1:
+            notes.append(
+                f"Each conversation starts {reading.stagger:g} s after the one before."
+                " Give your own figure with --stagger."
+            )
+        if count := self._prompts.media_parts:
+            notes.append(f"Images and other media ({count:,}) count as only a few tokens each.")
+        return Trace(
+            chains=[request.ids for request in requests],
+            seconds=[request.time for request in requests],
+            tokens=[request.tokens for request in requests],
+            advice=[request.advice for request in requests],
+            block_size=sizes.pop(),
+            layouts=list(dict.fromkeys(request.layout.value for request in requests)),
+            notes=list(dict.fromkeys(notes)),
+        )
+
+    def _requests_in(self, fields: Fields) -> Iterable[Request]:
+        if "hash_ids" in fields:
+            return [hashed.read_line(fields, self._ids)]
+        if "requests" in fields:
+            number, self._conversations = self._conversations, self._conversations + 1
+            start = number * self._reading.stagger
+            return hashed.read_conversation(fields, self._ids, number, start)
+        if "conversations" in fields:
+            return self._prompts.read_chat(fields)
+        if body := request_body(fields):
+            return self._prompts.read_request(fields, body)
+        raise ValueError("it has no hash_ids, requests, messages, prompt or conversations")
+
+    def _put_in_order(self, requests: list[Request], num_files: int) -> None:
+        times = [request.time for request in requests if request.time is not None]
+        if len(times) == len(requests):
+            if num_files == 1 and not self._conversations and times != sorted(times):
+                self._notes.append(
+                    "The requests were not in the order of their times, and now are."
+                )
+            requests.sort(key=lambda request: request.time or 0)
+            return
+        if num_files > 1:
+            self._notes.append("Some requests have no time, so the files are played one by one.")
+        if any(request.advice for request in requests):
+            self._notes.append("return_in is left out, since some requests have no time.")
+            for request in requests:
+                request.advice = None
 
 
-def _number(request: dict[str, Any], name: str) -> float | None:
-    if (value := request.get(name)) in (None, ""):
-        return None
-    with suppress(TypeError, ValueError, OverflowError):
-        if math.isfinite(number := float(value)) and number >= 0:
-            return number
-    raise ValueError(f"{name} must be a number from 0 up, not {value!r:.40}")
+def _taking_turns(chats: Iterable[list[Request]], at_once: int) -> Iterator[Request]:
+    """Played one by one, every chat would hit in the smallest cache."""
+    waiting, pick = map(deque, filter(None, chats)), random.Random(0).randrange
+    going_on = list(islice(waiting, at_once))
+    while going_on:
+        at = pick(len(going_on))
+        yield going_on[at].popleft()
+        if not going_on[at]:
+            going_on[at : at + 1] = islice(waiting, 1)
