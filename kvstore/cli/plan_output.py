@@ -20,6 +20,8 @@ def describe(result: dict[str, Any], fleet: Fleet) -> Iterator[RenderableType]:
         "{requests:,} requests ask for {total_blocks:,} blocks of {block_size} tokens, of which"
         " {distinct_blocks:,} are distinct.".format(**result)
     )
+    if fleet.token_bytes:
+        yield f"A token's KV takes {format_size(fleet.token_bytes)}."
     if hinted := result["hinted_requests"]:
         yield f"The default policy is given the return_in of {hinted:,} of them."
     if fleet.nodes > 1:

@@ -20,7 +20,13 @@ async def keep_trace_key_shared(recorder: Recorder, board: Board) -> None:
     while True:
         try:
             key = await _agree(key, board)
-            recorder.secret = bytes.fromhex(key.secret)
+            secret = bytes.fromhex(key.secret)
+            if secret != recorder.secret and recorder.has_secret.is_set():
+                log.warning(
+                    "the trace now uses an older key from Redis, so its ids will not compare with"
+                    " those recorded so far: trace_key_file avoids this"
+                )
+            recorder.secret = secret
         except AccessError as error:
             log.warning("other nodes' traces will not compare with ours: %s", error)
             return

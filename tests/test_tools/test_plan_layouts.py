@@ -141,3 +141,53 @@ def test_return_in_is_replayed_as_a_hint_to_the_default_policy_alone(write):
     result = plan(write(lines), "--blocks", 2)
     assert (hit_rate(result, "default"), hit_rate(result, "lru")) == (1 / 4, 0)
     assert result["hinted_requests"] == 3
+
+
+def test_what_is_left_out_of_a_folder_or_a_file_is_named(write, scratch):
+    for name in ("t.jsonl", "t.jsonl.1", "other.log"):
+        write([{"hash_ids": [name]}], name)
+    write([], "idle.jsonl")
+    (scratch / "live.jsonl").write_text('{"hash_ids": [1]}\n{"hash_i')
+    trace = read_trace(scratch)
+    assert len(trace.chains) == 3
+    for words in ("other.log", "idle.jsonl", "live.jsonl is cut short in line 2"):
+        assert words in " ".join(trace.notes)
+
+
+BAILIAN = {"chat_id": 0, "parent_chat_id": -1, "hash_ids": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ([{"timestamp": t, "hash_ids": [1]} for t in (0, 1.78e12)], "stray timestamp"),
+        ([{"timestamp": t, "hash_ids": [1]} for t in (0, None)], "Request 2 has no time"),
+        ([BAILIAN | {"timestamp": 2000}], "give --time-unit"),
+        ([BAILIAN | {"input_length": 1024}], "give --block-size"),
+    ],
+)
+def test_a_sign_of_a_misreading_gets_a_note(write, lines, words):
+    (note,) = read_trace(write(lines)).notes
+    assert words in note
+
+
+def test_an_earlier_copy_of_a_file_gets_a_note(write):
+    lines = [{"timestamp": 1000 * n, "hash_ids": [0, n]} for n in (1, 2, 3)]
+    whole = write(lines)
+    assert "If it is a copy" in shown(write(lines[:2], "early"), whole)
+    assert "If it is a copy" not in shown(write(lines[::2], "other"), whole)
+
+
+def test_a_log_may_have_other_calls_and_fields_beside_its_requests(write, tokenizer):
+    body = {"messages": [{"role": "user", "content": "xx"}]}
+    lines = [
+        {"request": {"input": "to embed"}},
+        {"messages": []},
+        {"request": body},
+        {"request": body, "cache_salt": "a"},
+        body | {"extra_body": {"cache_salt": "b"}},
+        body | {"system": "yyy"},
+    ]
+    trace = read_trace(write(lines), reading=Reading(4, tokenizer=str(tokenizer)))
+    assert trace.num_blocks == trace.distinct_blocks == 5
+    assert "(2) are left out" in trace.notes[0]

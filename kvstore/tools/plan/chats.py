@@ -1,6 +1,7 @@
 """The layouts that give text, which the model's tokenizer turns into blocks."""
 
 import json
+import textwrap
 from array import array
 from collections.abc import Iterator
 from functools import cached_property
@@ -30,7 +31,7 @@ def request_body(fields: Fields) -> Fields | None:
                 body = json.loads(body)
             except (ValueError, RecursionError):
                 raise ValueError("its request is text that is not JSON") from None
-        if isinstance(body, dict) and fields_of(body).keys() & {"messages", "prompt"}:
+        if isinstance(body, dict) and any(map(fields_of(body).get, ("messages", "prompt"))):
             return fields_of(body)
     return None
 
@@ -46,12 +47,17 @@ class Prompts:
         fields = body | record
         time, in_seconds = time_in(fields, *_TIMES)
         # An adapter is named as a model is, and shares no blocks with it.
-        scope = json.dumps([body.get("model"), body.get("cache_salt")])
-        if body.get("messages") is None:
+        given = record | body | fields_of(body.get("extra_body") or {})
+        scope = json.dumps([given.get("model"), given.get("cache_salt")])
+        if not body.get("messages"):
             prompts = self._completion_prompts(body.get("prompt"))
         else:
-            options = {"tools": body.get("tools"), **(body.get("chat_template_kwargs") or {})}
-            prompts = [self._chat_prompt(self._messages(body["messages"]), options)]
+            options = {
+                "tools": body.get("tools"),
+                **fields_of(given.get("chat_template_kwargs") or {}),
+            }
+            messages = self._system(body) + self._messages(body["messages"])
+            prompts = [self._chat_prompt(messages, options)]
         for tokens in prompts:
             request = self._request(Layout.OPENAI, tokens, scope)
             request.time, request.in_seconds, request.advice = time, in_seconds, advice_in(fields)
@@ -59,8 +65,7 @@ class Prompts:
 
     def read_chat(self, fields: Fields) -> Iterator[Request]:
         """A request for each turn that the model answers."""
-        system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
-        messages = system + self._messages(fields["conversations"])
+        messages = self._system(fields) + self._messages(fields["conversations"])
         roles = [message["role"] for message in messages]
         for stop, (role, following) in enumerate(zip(roles, [*roles[1:], None], strict=False), 1):
             if role in ("user", "tool") and following in ("assistant", None):
@@ -81,6 +86,11 @@ class Prompts:
         if not all(isinstance(each, str) or _is_tokens(each) for each in prompts):
             raise ValueError("prompt must be text or token ids, or a list of those")
         return [self._encode(each, True) if isinstance(each, str) else each for each in prompts]
+
+    def _system(self, fields: Fields) -> list[Fields]:
+        """Some layouts keep the system prompt beside the messages."""
+        content = fields.get("system")
+        return [self._message({"role": "system", "content": content})] if content else []
 
     def _messages(self, messages: object) -> list[Fields]:
         if not isinstance(messages, list):
@@ -108,7 +118,9 @@ class Prompts:
 
     def _chat_prompt(self, messages: list[Fields], options: Fields) -> list[int]:
         if not self._tokenizer.chat_template:
-            raise ValueError(f"{self._source} has no chat template: give --tokenizer")
+            raise ValueError(
+                f"{self._source} has no chat template: give a chat model as --tokenizer"
+            )
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, **options | {"tokenize": False, "add_generation_prompt": True}
@@ -134,8 +146,10 @@ class Prompts:
         try:
             return transformers.AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(f"no tokenizer for {self._source} ({cause})") from None
+            cause = textwrap.shorten(str(error), 200)
+            raise ValueError(
+                f"{self._source} has no tokenizer that loads: give another as --tokenizer ({cause})"
+            ) from None
 
 
 def _is_tokens(value: object) -> bool:

@@ -3,7 +3,6 @@
 Each function adds to `notes` whatever the reader of a plan should know that it took for granted.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -34,9 +33,9 @@ def _time_unit(layout: Layout, times: Sequence[float], notes: list[str]) -> str:
     for unit, per_second in TIME_UNITS.items():
         if min(times) / per_second > _EARLIEST and max(times) / per_second < _LATEST:
             return unit
-    if layout is Layout.BAILIAN:
+    if layout is Layout.BAILIAN and any(time % 1 for time in times):
         return "s"
-    if layout is Layout.OPENAI:
+    if layout in (Layout.BAILIAN, Layout.OPENAI):
         notes.append("Timestamps are taken as seconds. If they are not, give --time-unit.")
         return "s"
     span = max(times) - min(times)
@@ -60,25 +59,27 @@ def block_size_of(requests: Sequence[Request], notes: list[str]) -> int:
         raise ValueError(f"the trace mixes block sizes {sorted(stated)}: split it")
     if stated:
         return stated.pop()
-    lengths = [(each.tokens, len(each.ids)) for each in requests if each.tokens and each.ids]
-
-    def fits(size: int) -> bool:
-        """A last, partial block may have an id or not."""
-        return sum(abs(tokens / size - ids) < 1 for tokens, ids in lengths) >= _MOST * len(lengths)
-
-    if fits(_MOONCAKE_BLOCK_SIZE):
+    lengths = lengths_of(requests)
+    if fits(lengths, _MOONCAKE_BLOCK_SIZE):
         return _MOONCAKE_BLOCK_SIZE
     tokens, ids = max(lengths, key=lambda length: length[1])
     likely = {1 << power for power in range(16)} | {max(round(tokens / ids), 1)}
-    if fitting := [size for size in likely if fits(size)]:
+    if fitting := [size for size in likely if fits(lengths, size)]:
         size = min(fitting, key=lambda size: (size.bit_count() > 1, abs(tokens / size - ids)))
         notes.append(f"An id is taken as {size} tokens, which is what input_length shows.")
         return size
-    notes.append(
-        f"An id is taken as {_MOONCAKE_BLOCK_SIZE} tokens, but input_length agrees with no one"
-        " size. If it is another, give --block-size."
-    )
     return _MOONCAKE_BLOCK_SIZE
+
+
+def lengths_of(requests: Sequence[Request]) -> list[tuple[float, int]]:
+    """In tokens and in ids, of those that give both."""
+    return [(each.tokens, len(each.ids)) for each in requests if each.tokens and each.ids]
+
+
+def fits(lengths: Sequence[tuple[float, int]], block_size: int) -> bool:
+    """A last, partial block may have an id or not."""
+    agreeing = sum(abs(tokens / block_size - ids) < 1 for tokens, ids in lengths)
+    return agreeing >= _MOST * len(lengths)
 
 
 def tie_ids_to_prefixes(requests: Sequence[Request], kind: str | None, notes: list[str]) -> None:
@@ -105,8 +106,9 @@ def _id_kind(requests: Sequence[Request], notes: list[str]) -> str:
         before = request.ids[:-1]
         if list(map(parents.setdefault, request.ids[1:], before)) != before:
             notes.append(
-                "Some ids follow different ids, so they were hashed without their prefix. A block"
-                " is taken to hit only after the same prefix. --ids prefix turns that off."
+                "Some ids follow different ids: they were hashed without their prefix, or come from"
+                " unrelated traces. A block is taken to hit only after the same prefix."
+                " --ids prefix turns that off."
             )
             return "block"
     if count := sum(each.ids[0] in parents for each in requests if each.ids):
@@ -115,21 +117,3 @@ def _id_kind(requests: Sequence[Request], notes: list[str]) -> str:
             " taken to lack their start. If ids were hashed without their prefix, give --ids block."
         )
     return "prefix"
-
-
-def note_separate_ids(files: Sequence[Sequence[Request]], notes: list[str]) -> None:
-    """Traffic that seems to share nothing has usually been given ids that cannot be compared."""
-    recorded = [each for file in files for each in file if each.layout is Layout.RECORDING]
-    advice = "Nodes record comparable ids if they share a Redis or a trace_key_file."
-    if (count := len({each.id_key for each in recorded})) > 1:
-        notes.append(
-            f"The recordings were made under {count} keys. A prompt has other ids under each, so"
-            f" reuse between them is missed. {advice}"
-        )
-    elif len(files) > 1 and not any(file[0].layout is Layout.AGENT for file in files):
-        holders = Counter(key for file in files for key in {i for each in file for i in each.ids})
-        if max(holders.values(), default=0) == 1:
-            cause = f" {advice}" if recorded else ""
-            notes.append(f"The files share no ids, so no reuse between them is seen.{cause}")
-        elif files[0][0].layout in (Layout.MOONCAKE, Layout.BAILIAN):
-            notes.append("An id is taken to mean the same in every file.")

@@ -1,5 +1,6 @@
 """Draws a plan's curves."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -49,5 +50,6 @@ def draw(plan: dict[str, Any], title: str, path: str) -> None:
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend()
-    with rc_context({"svg.fonttype": "none"}):
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A file may be named in any script.
         figure.savefig(path)

@@ -15,18 +15,21 @@ Fields = dict[str, Any]
 _NOT_SPACE = re.compile(r"\S")
 
 
-def read_records(path: str) -> Iterator[tuple[str, Fields]]:
+def read_records(path: str, notes: list[str]) -> Iterator[tuple[str, Fields]]:
     """Each with where it stands, for messages."""
     lines, is_first = _lines(path), True
     for number, line in enumerate(lines, 1):
-        if not line:
+        if not line.strip():
             continue
         try:
-            values = [(number, json.loads(line))]
+            values = [(number, json.loads(line.rstrip()))]
         except json.JSONDecodeError as error:
+            if not (is_first or line.endswith("\n")):  # It was copied while being written.
+                notes.append(f"{path} is cut short in line {number}, which is left out.")
+                return
             if not is_first:
                 raise _not_json(path, number, error) from None
-            values = _values_in(path, "\n".join([*[""] * (number - 1), line, *lines]))
+            values = _values_in(path, "".join(["\n" * (number - 1), line, *lines]))
         except RecursionError:
             values = [(number, None)]
         is_first = False
@@ -88,8 +91,8 @@ def _lines(path: str) -> Iterator[str]:
             for line in text:
                 count += 1
                 # Files that were joined have a byte order mark on later lines too.
-                line = line.strip().strip("\ufeff\x1a")
-                yield "" if line.startswith(("#", "//")) else line
+                bare, end = line.strip().strip("\ufeff\x1a"), "\n" * line.endswith("\n")
+                yield end if bare.startswith(("#", "//")) else bare + end
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError):
         raise ValueError(f"{path} is damaged or cut short after line {count}") from None
     except OSError as error:

@@ -1,6 +1,7 @@
 """How many bytes of KV a token takes."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from kvstore.core.dtypes import DTYPES, dtype_name
@@ -23,12 +24,15 @@ def from_model(model: str, dtype: str | None) -> int:
     """From its config alone. Recurrent state is left out, and a window counts in full."""
     from transformers import AutoConfig
 
+    if model.startswith((".", "/", "~")) and not Path(model).exists():
+        raise ValueError(f"cannot read {model}'s config: there is no such folder")
+    item_bytes = _item_bytes(dtype)
     try:
         whole = AutoConfig.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read {model}'s config: {str(error).splitlines()[0]}") from None
     try:
-        return items_per_token(whole) * _item_bytes(dtype)
+        return items_per_token(whole) * item_bytes
     except ValueError as error:
         raise ValueError(f"{model} {error}") from None
 
