@@ -108,7 +108,7 @@ def test_each_alert_is_quiet_until_its_fault_and_is_in_the_manual(monitor, redis
         redis.client.flushall()
         tokens = monitored.save()
         for key in redis.client.scan_iter():
-            if redis.client.type(key) == b"string" and redis.client.strlen(key) >= BLOCK:
+            if redis.client.type(key) == b"string" and redis.client.strlen(key) > BLOCK // 2:
                 redis.client.setrange(key, 1000, "flipped")
         client.get(tokens, **TARGET)
 
