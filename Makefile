@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 RELEASED_PROTO := tests/data/released_proto.binpb
 export PATH := $(PATH):$(CURDIR)/.tools/bin
+# Tests start hundreds of services, and each would compile the whole package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
