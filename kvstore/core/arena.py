@@ -7,7 +7,7 @@ import mmap
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -19,6 +19,7 @@ from kvstore.core.text import format_size
 # Python's mmap module has none of these.
 _MAP_FIXED, _PROT_NONE, _MADV_COLLAPSE = 0x10, 0, 25
 _HUGE_PAGE = 2 << 20
+_MOST_HOLES = 16
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
@@ -67,7 +68,7 @@ def map_arena(descriptor: int, size: int, populate: bool = True) -> mmap.mmap:
     # Mapped over a placeholder, because mmap.mmap would keep a copy of the descriptor that a
     # forked child could not find and close.
     memory = _placeholder(size)
-    address = _addresses[memory] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    address = _addresses[memory] = _address_of(memory)
     flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
     _map_over(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
     memory.madvise(mmap.MADV_DONTDUMP)
@@ -115,11 +116,19 @@ def _placeholder(size: int) -> mmap.mmap:
     first = start + _HUGE_PAGE - start % _HUGE_PAGE
     end = first + size + -size % mmap.PAGESIZE
     _libc.munmap(first, size)
-    try:
+    with ExitStack() as meanwhile:
+        meanwhile.callback(_libc.munmap, start, first - start)
+        meanwhile.callback(_libc.munmap, end, start + room - end)
+        # The kernel may prefer other holes of about that size, so those are plugged first.
+        for _ in range(_MOST_HOLES):
+            if _address_of(memory := mmap.mmap(-1, size, mmap.MAP_PRIVATE)) % _HUGE_PAGE == 0:
+                return memory
+            meanwhile.enter_context(memory)
         return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    finally:
-        _libc.munmap(start, first - start)
-        _libc.munmap(end, start + room - end)
+
+
+def _address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def _map_over(address: int, size: int, protection: int, flags: int, descriptor: int) -> None:

@@ -1,5 +1,6 @@
 """The arena's memory, with huge pages and without."""
 
+import mmap
 import os
 from pathlib import Path
 
@@ -32,6 +33,16 @@ def test_a_size_that_is_no_multiple_of_a_huge_page_gets_them_too(cleanup):
     if _huge_page_bytes(cleanup, 32 << 20) < 32 << 20:
         pytest.skip("this kernel gives shared memory no huge pages, or has none left")
     assert _huge_page_bytes(cleanup, (33 << 20) + 64) == 32 << 20
+
+
+def test_it_starts_on_a_huge_pages_boundary_whatever_holes_the_process_has(cleanup):
+    size = (33 << 20) + 64
+    cleanup.callback(os.close, descriptor := arena.create_arena(size))
+    neighbours = [cleanup.enter_context(mmap.mmap(-1, size)) for _ in range(7)]
+    for hole in neighbours[1::2]:
+        hole.close()
+    with arena.map_arena(descriptor, size) as memory:
+        assert arena._addresses[memory] % (2 << 20) == 0
 
 
 def test_without_huge_pages_none_are_reported(cleanup):
