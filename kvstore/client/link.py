@@ -248,6 +248,22 @@ class Link:
         )
         self._channel.request(lease._id, lease._on_reply, fetch=fetch)
 
+    @property
+    def takes_arrivals(self) -> bool:
+        return self._channel.welcome.takes_arrivals
+
+    def report_arrival(
+        self, shards: Sequence[Shard], span: Span, advice: Advice | None = None
+    ) -> None:
+        """A request's whole chain, if the service `takes_arrivals`. Its fetches are `hinted`."""
+        if self.takes_arrivals and span.keys:
+            arrival = pb.Arrival(
+                span=span_to_wire(self._within_limit(span)),
+                shards=map(_shard, shards),
+                advice=advice_to_wire(advice) if advice else None,
+            )
+            self._channel.send(0, arrival=arrival)
+
     def ask_for_room(self, shard: Shard, span: Span, follows: Room | None = None) -> RoomRequest:
         """It `follows` a room that is still being filled. It then gets only what is free now."""
         span = span.cut(0, self._max_keys)  # The room says how far it goes.

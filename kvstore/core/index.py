@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
-from kvstore.core.policy.base import Policy
+from kvstore.core.policy.base import Arrival, Policy
 from kvstore.core.table import Block, Table
 from kvstore.core.tenants import NO_TENANT
 
@@ -23,13 +23,9 @@ class Index:
         self._free = free
         # Unpinned blocks whose turn came while they had children.
         self._ancestors: OrderedDict[Block, None] = OrderedDict()
-        self.pinned_size = 0
+        self.num_blocks = self.pinned_size = 0
         # The size of each tenant's listed blocks, for those that have any.
         self.size_of_tenant: Counter[bytes] = Counter()
-
-    @property
-    def num_blocks(self) -> int:
-        return self._policy.num_blocks
 
     def create(self, slot: int, size: int, tenant: bytes = NO_TENANT) -> Block:
         return self.create_all([slot], size, tenant)[0]
@@ -79,7 +75,7 @@ class Index:
                 self._count_child(table, parent, +1)
             previous = block
         if added:
-            self._policy.num_blocks += added
+            self.num_blocks += added
             self.size_of_tenant[tenant] += added * blocks[0].size
             table.blocks.split_if_large()
         return listed
@@ -112,7 +108,9 @@ class Index:
         self, table: Table, keys: list[bytes], passed: int = 0, tenant: bytes = NO_TENANT
     ) -> None:
         """Tell the policy of a request's whole chain, once, as it arrives."""
-        self._policy.request(table.number, keys, table.find(keys), passed)
+        offsets = range(len(keys) + 1)
+        arrival = Arrival(table.number, keys, offsets, self.num_blocks, passed, tenant)
+        self._policy.request(arrival, table.find(keys))
 
     def touch(self, chain: Sequence[Block]) -> None:
         """Record that one request used these blocks, given head first."""
@@ -211,7 +209,7 @@ class Index:
                     self._count_child(table, parent_key, -1)
                 else:
                     parent.children -= 1
-        self._policy.num_blocks -= len(gone)
+        self.num_blocks -= len(gone)
         self._policy.discard(gone)
         for tenant, size in sizes_by_tenant(gone):
             self.size_of_tenant[tenant] -= size

@@ -141,6 +141,12 @@ class LocalTier(LowerTier, Protocol):
     def count_blocks(self) -> int: ...
     def blocks_by_namespace(self) -> dict[str, int]: ...
 
+    async def stored_lessons(self) -> list[bytes]:
+        """Each drive's copy of what an earlier run gave `store_lessons`. Any may be damaged."""
+
+    def store_lessons(self, packed: bytes) -> None:
+        """Keep what the host tier's policy has learned. It is written soon, or at `close`."""
+
 
 class Changes(NamedTuple):
     """In one of a `Board`'s sets."""

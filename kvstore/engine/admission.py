@@ -12,6 +12,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvstore.core.advice import Advice
 from kvstore.core.keys import Span
 from kvstore.core.mode import Mode
 from kvstore.core.results import Reason
@@ -32,11 +33,14 @@ _MOST_PUT_OFF = 32
 
 @dataclass(eq=False)
 class Waiting:
-    """A request's keys from `start` on, which is where a block of every group starts."""
+    """`span` is the `chain` from `start` on, where a block of every group starts."""
 
     start: int
+    chain: Span
     span: Span
     place: tuple[int, int]
+    # Whether the service hears of the request in another way than by its fetch.
+    is_reported: bool = False
     hint: AnyLease | None = None
     lease: AnyLease | None = None
     link: AnyLink | None = None
@@ -91,18 +95,34 @@ class Admission:
     def get(self, request_id: str) -> Waiting | None:
         return self._requests.get(request_id)
 
-    def add(self, request_id: str, start: int, span: Span, priority: int) -> Waiting:
+    def add(
+        self,
+        request_id: str,
+        start: int,
+        chain: Span,
+        priority: int,
+        advice: Advice | None = None,
+    ) -> Waiting:
+        """The device has the `chain` up to `start`."""
+        is_new, link = request_id not in self._requests, self._attachment.link
+        span = chain.cut(start) if start <= len(chain) else Span([])
         self.drop(request_id)
         waiting = self._requests[request_id] = Waiting(
-            start, span, (priority, next(self._arrivals))
+            start, chain, span, (priority, next(self._arrivals))
         )
-        if not (span.keys and self._attachment.link) or self._attachment.mode is Mode.OFF:
+        if not link or self._attachment.mode is Mode.OFF:
             waiting.hit = 0
             return waiting
-        heapq.heappush(self._queue, (waiting.place, waiting))
-        self._promote()
-        if waiting.hit is None and not waiting.lease:
-            waiting.hint = self._fetch(waiting, span, hint=True)
+        waiting.is_reported = link.takes_arrivals and bool(start or advice or not is_new)
+        if span.keys:
+            heapq.heappush(self._queue, (waiting.place, waiting))
+            self._promote()
+            if waiting.hit is None and not waiting.lease:
+                waiting.hint = self._fetch(waiting, span, hint=True)
+        else:
+            waiting.hit = 0
+        if waiting.is_reported and is_new:
+            link.report_arrival(self._shards.of(), chain, advice)
         return waiting
 
     def end_step(self) -> None:
@@ -175,9 +195,8 @@ class Admission:
         place += 1 << 60 if hint else -(1 << 60)
         lease = link.new_lease(partial(self._on_progress, waiting))
         timeout = _QUEUE_SECONDS + self._pace.longest
-        link.fetch(
-            lease, self._shards.of(), span, timeout, place, hint=hint, hinted=bool(waiting.hint)
-        )
+        hinted = waiting.is_reported or bool(waiting.hint)
+        link.fetch(lease, self._shards.of(), span, timeout, place, hint=hint, hinted=hinted)
         return lease
 
     def _on_progress(self, waiting: Waiting) -> None:

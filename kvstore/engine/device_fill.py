@@ -62,9 +62,8 @@ class DeviceFill:
         """The position up to which blocks are ready to be copied."""
         return self.first + (self.lease.num_blocks if self.lease else 0)
 
-    def start(
-        self, link: AnyLink | None, timeout: float, priority: int, advised: bool = False
-    ) -> None:
+    def start(self, link: AnyLink | None, timeout: float, priority: int, hinted: bool) -> None:
+        """With `hinted`, the service does not take the fetch for a request."""
         placement = self.placement
         self.first = self.copied_to = self.num_blocks = placement.match()
         if self.first == len(placement.span) or not link:
@@ -73,7 +72,7 @@ class DeviceFill:
         self.lease = link.new_lease(lambda: placement.wake(self))
         rest = placement.span.cut(self.first)
         link.fetch(
-            self.lease, placement.shards, rest, timeout, priority, placement.streams, hinted=advised
+            self.lease, placement.shards, rest, timeout, priority, placement.streams, hinted=hinted
         )
 
     def next_copy(self) -> range | None:

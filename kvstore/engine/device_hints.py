@@ -41,7 +41,9 @@ class DeviceHint:
         # The fetch ends a little early, so that its last batch is on the device in time.
         timeout = max(left - min(left / 10, 0.1), 0)
         link = self.link if self.link.usable else None
-        self.fill.start(link, timeout, self.order.priority, self.order.advised)
+        # An older service would not hear of the request itself, which will hit on the device.
+        hinted = self.order.advised or self.link.takes_arrivals
+        self.fill.start(link, timeout, self.order.priority, hinted)
         self._report(is_cut_short)
 
     def end(self, reason: Reason) -> None:

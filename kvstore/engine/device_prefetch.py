@@ -23,7 +23,12 @@ class DevicePrefetch(Prefetch[Lease]):
         self._fill = DeviceFill(placement, self._on_change)
 
     def begin(self, timeout: float) -> None:
-        self._fill.start(self.core.attachment.link, timeout, self.priority)
+        link, placement = self.core.attachment.link, self._fill.placement
+        # The fetch leaves out what the device has, and the host's policy needs the whole chain.
+        is_partial = bool(link and link.takes_arrivals and placement.match())
+        self._fill.start(link, timeout, self.priority, hinted=is_partial)
+        if link and is_partial:
+            link.report_arrival(placement.shards, self.span)
         self.core.counts.update(queried_blocks=len(self.span), hit_blocks=self._fill.first)
 
     def halt(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from kvstore.client.link import Link
+from kvstore.core.advice import Advice
 from kvstore.core.keys import Span
 from kvstore.core.results import PrefetchResult
 from kvstore.core.session import Hits, Shard, shortest_hits
@@ -63,6 +64,17 @@ class JointLink:
     ) -> None:
         routed = [(link, shard) for shard in shards if (link := self.by_rank[shard.rank])]
         lease.start(self.links, routed, span, timeout, priority, hint, hinted)
+
+    @property
+    def takes_arrivals(self) -> bool:
+        return all(link.takes_arrivals for link in self.links)
+
+    def report_arrival(
+        self, shards: Sequence[Shard], span: Span, advice: Advice | None = None
+    ) -> None:
+        for link in self.links if self.takes_arrivals else ():
+            its_shards = [shard for shard in shards if self.by_rank[shard.rank] is link]
+            link.report_arrival(its_shards, span, advice)
 
     def find(self, span: Span, timeout: float, tell: Callable[[Hits], None]) -> None:
         replies = _Replies[Hits](len(self.links), lambda hits: tell(shortest_hits(*hits)))

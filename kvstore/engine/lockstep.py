@@ -32,9 +32,11 @@ class Lockstep:
         self._has_windows = shards.has_windows
         self._admission.use(shards)
 
-    def add(self, request_id: str, start: int, span: Span, priority: int) -> None:
-        self.drop(request_id)
-        self._admission.add(request_id, start, span, priority)
+    def add(self, request_id: str, start: int, chain: Span, priority: int) -> None:
+        """The device has the `chain` up to `start`."""
+        self._asked.pop(request_id, None)
+        self._agreed.pop(request_id, None)
+        self._admission.add(request_id, start, chain, priority)
 
     def is_ready(self, request_id: str) -> bool:
         """Whether the request has its hit. Its patience runs from the first call."""
@@ -100,6 +102,6 @@ class Lockstep:
         """A window or a state serves only its own end, so such a hit cannot just be cut short."""
         before = self._admission.get(request_id)
         assert before
-        span = before.span.cut(0, count)
-        again = self._admission.add(request_id, before.start, span, before.place[0])
+        chain = before.chain.cut(0, before.start + count)
+        again = self._admission.add(request_id, before.start, chain, before.place[0])
         again.deadline = before.deadline

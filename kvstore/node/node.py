@@ -27,6 +27,7 @@ from kvstore.node.fetch import Fetch, Fetcher
 from kvstore.node.forgetting import Forgetting
 from kvstore.node.hasher import Hasher
 from kvstore.node.holds import Holds
+from kvstore.node.lesson_keeper import LessonKeeper
 from kvstore.node.recorder import Recorder
 from kvstore.node.reservation import Reservation, batch_blocks, find_batch
 from kvstore.node.returns import Returns
@@ -66,7 +67,7 @@ class Node:
         self.name = config.node_name or os.uname().nodename
         self.engines, self.erased = Engines(), Erased()
         self.forgetting = Forgetting(self.engines, self.erased)
-        # The next two are for its Fleet, if it has a Redis.
+        # For its Fleet, if it has a Redis.
         self.heard_of_erasures_at: float | None = None
         self.before_exit: list[Callable[[], Awaitable[None]]] = []
         self._recorder = config.trace_file and Recorder(
@@ -99,6 +100,10 @@ class Node:
         self.host.yield_pins = self.holds.yield_oldest_hint
         self.host.yield_pins_of = self.holds.yield_oldest_hint_of
         self.host.count_yielding_pins = self.holds.count_hint_pins
+        if self.lower.disk and self.host.policy.lessons():
+            keeper = LessonKeeper(self.host.policy, self.lower.disk)
+            self.tasks.start(keeper.run())
+            self.before_exit.append(keeper.save)
         if self._recorder and self.lower.remote and not config.trace_key_file:
             self._recorder.has_secret.clear()
             self.tasks.start(keep_trace_key_shared(self._recorder, self.lower.remote.board))
@@ -212,15 +217,17 @@ class Node:
             for namespace in (each for each in namespaces if not each.private):
                 self.writer.of[self.lower.disk].renew(namespace, namespace.reach.chain(span).keys)
 
-    async def reserve(self, namespace: Namespace, span: Span) -> Reservation | None:
+    async def reserve(
+        self, namespace: Namespace, span: Span, optional: bool = False
+    ) -> Reservation | None:
         """Room for the next batch of a save, or None if there is none or saves are off."""
         writer = None if namespace.private else self.writer
         if writer:
             await writer.wait_for_room(self._batch_bytes(namespace, span, writer), WRITE_PATIENCE)
-        reservation = self._reserve_now(namespace, span, writer)
+        reservation = self._reserve_now(namespace, span, writer, optional)
         if not reservation and writer and writer.queued_bytes:
             await writer.wait_for_room(writer.cap, WRITE_PATIENCE / 2)
-            reservation = self._reserve_now(namespace, span, writer)
+            reservation = self._reserve_now(namespace, span, writer, optional)
         return reservation
 
     def reserve_ahead(self, earlier: Reservation, span: Span) -> Reservation | None:
@@ -233,7 +240,7 @@ class Node:
             earlier.size + self._batch_bytes(namespace, span, writer)
         ):
             return None
-        earlier.successor = self._reserve_now(namespace, span, writer, ahead=True)
+        earlier.successor = self._reserve_now(namespace, span, writer, earlier.optional, ahead=True)
         return earlier.successor
 
     def void_saves(self, concerns: Callable[[Reservation], bool]) -> None:
@@ -303,13 +310,18 @@ class Node:
         return min(lacking, batch_blocks(namespace, self.host, writer)) * namespace.block_bytes
 
     def _reserve_now(
-        self, namespace: Namespace, span: Span, writer: Writers | None, ahead: bool = False
+        self,
+        namespace: Namespace,
+        span: Span,
+        writer: Writers | None,
+        optional: bool,
+        ahead: bool = False,
     ) -> Reservation | None:
         if self.mode is not Mode.ON or self.host.sealed or self._is_paused(namespace):
             return None
         if self.erased.is_blocked(span.tenant):
             return None
-        reservation = Reservation(self.host, writer, namespace, span, ahead)
+        reservation = Reservation(self.host, writer, namespace, span, ahead, optional)
         self._reservations.add(reservation)
         return reservation if reservation.num_keys else None
 

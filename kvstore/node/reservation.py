@@ -40,10 +40,16 @@ class Reservation:
         namespace: Namespace,
         span: Span,
         ahead: bool = False,
+        optional: bool = False,
     ) -> None:
-        """With `ahead`, the span's parent is in an earlier reservation that is not committed."""
+        """With `ahead`, the span's parent is in an earlier reservation that is not committed.
+
+        An `optional` save ends where its blocks are worth less than those that they would evict.
+        The rest then counts as saved, as if it had been evicted at once.
+        """
         self._host, self._writer = host, writer
         self.namespace, self._span, self.tenant = namespace, span, span.tenant
+        self.optional = optional
         # Set by a clear, since a write that began before it is discarded.
         self.stale = False
         self.successor: Reservation | None = None
@@ -58,10 +64,20 @@ class Reservation:
         spare_ancestors = ahead or (bool(self._anchors) and not passes_through)
         lacking = [position for position, block in enumerate(found) if block is None]
         most = min(batch_blocks(namespace, host, writer), len(lacking))
-        self.slots = host.reserve_many(namespace, most, spare_ancestors, span.tenant)
+        self.slots, is_turned_away = list[Block](), False
+        if optional and not writer:  # A lower tier gets its blocks through host memory.
+            self.slots, is_turned_away = self._take_if_worth([span.keys[x] for x in lacking[:most]])
+        if not is_turned_away:
+            left = most - len(self.slots)
+            self.slots += host.reserve_many(namespace, left, spare_ancestors, span.tenant)
         # Each slot's position in the span.
         self.positions = lacking[: len(self.slots)]
         self.num_keys = lacking[len(self.slots)] if len(self.slots) < len(lacking) else len(found)
+        # Of those keys, the ones that host memory will have.
+        self._num_kept = self.num_keys
+        if is_turned_away:
+            self.num_keys = len(span)
+            host.note_turned_away(namespace, span.keys[self._num_kept :])
         self.size = len(self.slots) * namespace.block_bytes
         host.reserved_bytes += self.size
         if not self.num_keys:
@@ -74,8 +90,8 @@ class Reservation:
             return Receipt(0, dropped=len(self.slots))
         self._close()
         host, writer, namespace, span = self._host, self._writer, self.namespace, self._span
-        keys, old = span.keys[: self.num_keys], []
-        if len(self.slots) == len(keys):
+        keys, old = span.keys[: self._num_kept], []
+        if keys and len(self.slots) == len(keys):
             parents = [span.parent, *keys[:-1]]
             chain = filled = host.publish_all(self.slots, namespace, keys, parents, span.tenant)
         else:
@@ -102,6 +118,12 @@ class Reservation:
         self._close()
         self._host.release(self.slots + self._anchors)
         self._anchors = []
+
+    def _take_if_worth(self, keys: list[bytes]) -> tuple[list[Block], bool]:
+        host, namespace, parent = self._host, self.namespace, self._span.parent
+        if keys and host.is_dead_end(namespace, parent):
+            return [], True
+        return host.reserve_if_worth(namespace, keys, self.tenant)
 
     def _close(self) -> None:
         self._open = False

@@ -59,8 +59,20 @@ class Returns:
     ) -> None:
         """`prefetch_bytes` is the memory that `prefetch` keeps alive."""
         self._stats.advice["accepted"] += 1
+        if given := self.rank(advice, namespaces, span, prefetch_bytes, names):
+            given.timers += [self._after(delay, prefetch) for delay in _prefetch_delays(advice)]
+
+    def rank(
+        self,
+        advice: Advice,
+        namespaces: Sequence[Namespace],
+        span: Span,
+        prefetch_bytes: int = 0,
+        names: Collection[bytes] = (),
+    ) -> _Given | None:
+        """As `add`, with no prefetch. Returns the advice, if it is kept."""
         if not span.keys:
-            return
+            return None
         namespace, last_key = namespaces[0], span.keys[-1]
         self.mark_returned(namespaces, span)
         if earlier := self._by_last_key.get(namespace, {}).get(last_key):
@@ -71,7 +83,6 @@ class Returns:
         chain = self._host.policy.advise(advice, blocks[:_RANKED_AT_ONCE], len(blocks))
         given = _Given(namespace, last_key, chain, size, set(names))
         self._rank_later(given, blocks, _RANKED_AT_ONCE)
-        given.timers += [self._after(delay, prefetch) for delay in _prefetch_delays(advice)]
         given.timers.append(self._after(advice.lifetime, self._end, given))
         self._by_last_key.setdefault(namespace, {})[last_key] = given
         self.given[given] = None
@@ -80,6 +91,7 @@ class Returns:
             self._end(next(iter(self._over or self.given)))
         if advice.outlook is Outlook.OVER:
             self._over[given] = None
+        return given if given in self.given else None
 
     def mark_returned(self, namespaces: Sequence[Namespace], span: Span) -> None:
         """A request has come. Its span may start after the advice's end, at its device hit's."""

@@ -210,7 +210,11 @@ class Session:
 
     async def _reserve(self, lease_id: int, namespace: Namespace, span: Span) -> Reservation | None:
         moment = self._node.erased.moment
-        reservation = await self._node.reserve(namespace, span)
+        # Ranks and layer groups save one by one, and a hit needs the same blocks of them all.
+        engine = self._node.engines.by_name.get(self.engine_name)
+        is_alone = bool(engine and engine.num_ranks == 1 and len(engine.namespaces) == 1)
+        optional = is_alone and namespace.reach == EVERY_BLOCK
+        reservation = await self._node.reserve(namespace, span, optional)
         # An erasure may have come and gone during the wait.
         is_void = self._node.erased.is_void(span.tenant, moment)
         if reservation and lease_id in self._reservations and not is_void:

@@ -65,6 +65,7 @@ class SessionProtocol(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         welcome = pb.Welcome(
             takes_packed_tokens=True,
+            takes_arrivals=True,
             oldest_protocol=framing.OLDEST_PROTOCOL,
             protocol=framing.PROTOCOL,
             version=__version__,
@@ -229,6 +230,13 @@ class SessionProtocol(asyncio.Protocol):
             session.fetch(request_id, query, request.streaming, tell_places)
         if not request.hinted:
             session.record_request(namespaces, span)
+
+    def _on_arrival(self, _: int, arrival: pb.Arrival) -> None:
+        namespaces, span = self._namespaces(arrival.shards), convert.span_from_wire(arrival.span)
+        self._node.check_request(len(span), span.salted)
+        self._session.record_request(namespaces, span)
+        if arrival.HasField("advice") and namespaces and self._node.mode is not Mode.OFF:
+            self._node.returns.rank(convert.advice_from_wire(arrival.advice), namespaces, span)
 
     def _on_stop(self, request_id: int, _: pb.Stop) -> None:
         self._session.stop(request_id)

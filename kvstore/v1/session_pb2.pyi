@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class EngineMessage(_message.Message):
-    __slots__ = ("id", "attach", "find", "fetch", "stop", "drop", "reserve", "commit", "vote", "order_progress", "heartbeat", "track", "device_counted", "advise", "answer")
+    __slots__ = ("id", "attach", "find", "fetch", "stop", "drop", "reserve", "commit", "vote", "order_progress", "heartbeat", "track", "device_counted", "advise", "answer", "arrival")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     FIND_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class EngineMessage(_message.Message):
     DEVICE_COUNTED_FIELD_NUMBER: _ClassVar[int]
     ADVISE_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    ARRIVAL_FIELD_NUMBER: _ClassVar[int]
     id: int
     attach: Attach
     find: Find
@@ -38,7 +39,8 @@ class EngineMessage(_message.Message):
     device_counted: DeviceCounted
     advise: Advise
     answer: Answer
-    def __init__(self, id: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., order_progress: _Optional[_Union[OrderProgress, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., track: _Optional[_Union[Track, _Mapping]] = ..., device_counted: _Optional[_Union[DeviceCounted, _Mapping]] = ..., advise: _Optional[_Union[Advise, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
+    arrival: Arrival
+    def __init__(self, id: _Optional[int] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., find: _Optional[_Union[Find, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., order_progress: _Optional[_Union[OrderProgress, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., track: _Optional[_Union[Track, _Mapping]] = ..., device_counted: _Optional[_Union[DeviceCounted, _Mapping]] = ..., advise: _Optional[_Union[Advise, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., arrival: _Optional[_Union[Arrival, _Mapping]] = ...) -> None: ...
 
 class ServiceMessage(_message.Message):
     __slots__ = ("id", "welcome", "refusal", "settings", "found", "fetched", "reserved", "written", "agreed", "order", "end_order", "clear_pool", "rank_replaced", "tracked", "evicted", "count_device", "question")
@@ -79,20 +81,22 @@ class ServiceMessage(_message.Message):
     def __init__(self, id: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., found: _Optional[_Union[Found, _Mapping]] = ..., fetched: _Optional[_Union[Fetched, _Mapping]] = ..., reserved: _Optional[_Union[Reserved, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., end_order: _Optional[_Union[EndOrder, _Mapping]] = ..., clear_pool: _Optional[_Union[ClearPool, _Mapping]] = ..., rank_replaced: _Optional[_Union[RankReplaced, _Mapping]] = ..., tracked: _Optional[_Union[Tracked, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., count_device: _Optional[_Union[CountDevice, _Mapping]] = ..., question: _Optional[_Union[Question, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("oldest_protocol", "protocol", "version", "boot_id", "arena_bytes", "takes_packed_tokens")
+    __slots__ = ("oldest_protocol", "protocol", "version", "boot_id", "arena_bytes", "takes_packed_tokens", "takes_arrivals")
     OLDEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     ARENA_BYTES_FIELD_NUMBER: _ClassVar[int]
     TAKES_PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_ARRIVALS_FIELD_NUMBER: _ClassVar[int]
     oldest_protocol: int
     protocol: int
     version: str
     boot_id: str
     arena_bytes: int
     takes_packed_tokens: bool
-    def __init__(self, oldest_protocol: _Optional[int] = ..., protocol: _Optional[int] = ..., version: _Optional[str] = ..., boot_id: _Optional[str] = ..., arena_bytes: _Optional[int] = ..., takes_packed_tokens: bool = ...) -> None: ...
+    takes_arrivals: bool
+    def __init__(self, oldest_protocol: _Optional[int] = ..., protocol: _Optional[int] = ..., version: _Optional[str] = ..., boot_id: _Optional[str] = ..., arena_bytes: _Optional[int] = ..., takes_packed_tokens: bool = ..., takes_arrivals: bool = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("protocol", "version", "engine", "rank", "num_ranks", "namespaces", "has_device_pool", "counts_device", "former_namespaces", "model_names", "tokenizer", "local_ranks", "answers_questions", "takes_packed_tokens")
@@ -208,6 +212,16 @@ class Fetch(_message.Message):
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     hinted: bool
     def __init__(self, span: _Optional[_Union[Span, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., priority: _Optional[int] = ..., streaming: bool = ..., hint: bool = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., hinted: bool = ...) -> None: ...
+
+class Arrival(_message.Message):
+    __slots__ = ("span", "shards", "advice")
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    ADVICE_FIELD_NUMBER: _ClassVar[int]
+    span: Span
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    advice: _types_pb2.Advice
+    def __init__(self, span: _Optional[_Union[Span, _Mapping]] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., advice: _Optional[_Union[_types_pb2.Advice, _Mapping]] = ...) -> None: ...
 
 class Fetched(_message.Message):
     __slots__ = ("places", "num_blocks", "from_remote", "reason", "from_disk")

@@ -43,9 +43,10 @@ def serve(host, tenant, chain, namespace=SMALL):
 
 def hits(requests, blocks, policy, quotas=None):
     """By tenant. A request is the arguments of `serve`."""
-    found = Counter()
-    with closing(HostTier(blocks * SLOT, Stats(), policy, quotas)) as host:
+    found, now = Counter(), 0
+    with closing(HostTier(blocks * SLOT, Stats(), policy, quotas, clock=lambda: now)) as host:
         for tenant, *request in requests:
+            now += tenant != FLOODER  # A flood does not slow the others down.
             found[tenant] += serve(host, tenant, *request)
     return found
 

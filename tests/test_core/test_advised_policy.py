@@ -15,7 +15,7 @@ from support.traffic import as_keys, chats
 class Tier:
     def __init__(self, policy, capacity):
         self.now, self.capacity, self.table = 0.0, capacity, Table()
-        self.policy = Advised(POLICIES[policy](), capacity, lambda: self.now)
+        self.policy = Advised(POLICIES[policy](lambda: self.now), capacity, lambda: self.now)
         self.index = Index(self.policy, lambda _: None)
 
     def held(self, chain):

@@ -3,19 +3,28 @@
 import random
 from collections import OrderedDict
 from functools import cache
-from itertools import combinations, takewhile
+from itertools import accumulate, combinations, count, takewhile
 
 import pytest
 
 from kvstore.core.index import Index, Table
 from kvstore.core.policy import history, learned
+from kvstore.core.policy.base import Arrival
 from kvstore.core.policy.choice import POLICIES
-from kvstore.tools.plan.replay import replay
-from support.traffic import agents, as_keys, chats
+from kvstore.core.policy.lessons import Lessons
+from kvstore.core.policy.odds import Odds
+from kvstore.tools.plan.replay import NAMES, replay
+from kvstore.tools.plan.runs import Runs, as_runs
+from support.traffic import agents, as_keys, chats, paced_agents
 
 
-def hits(policy, chains, capacity, skip=0):
-    return sum(list(replay(policy, chains, capacity))[skip:])
+def hits(policy, chains, capacity, skip=0, seconds=None):
+    return sum(list(replay(policy, as_runs(chains), capacity, seconds))[skip:])
+
+
+def index_with(policy="default"):
+    """Each look at its clock takes a second."""
+    return Index(POLICIES[policy](count().__next__), lambda _: None)
 
 
 def test_the_default_learns_that_long_new_chains_do_not_come_back():
@@ -35,9 +44,9 @@ def test_it_learns_the_opposite_once_the_traffic_changes():
 
 
 def test_it_keeps_part_of_a_cycle_that_is_too_long_for_lru():
-    chains = as_keys([range(8 * (turn % 50), 8 * (turn % 50) + 8) for turn in range(2000)])
+    chains = as_keys([range(8 * (turn % 50), 8 * (turn % 50) + 8) for turn in range(3000)])
     assert hits("lru", chains, 200) == 0
-    assert hits("default", chains, 200) > 0.7 * hits("optimal", chains, 200)
+    assert hits("default", chains, 200, skip=2000) > 0.9 * hits("optimal", chains, 200, skip=2000)
 
 
 @pytest.mark.parametrize("capacity", [700, 1500, 3000])
@@ -49,7 +58,7 @@ def test_it_loses_next_to_nothing_where_lru_is_good(capacity):
 @pytest.mark.parametrize("name", POLICIES)
 def test_no_block_goes_before_its_descendants_or_while_pinned_and_none_is_lost(name):
     draw, table, freed = random.Random(0), Table(), []
-    index, leases = Index(POLICIES[name](), freed.extend), []
+    index, leases = Index(POLICIES[name](count().__next__), freed.extend), []
     for chain in as_keys(chats(800, at_once=8)):
         if draw.random() < 0.8:
             index.record_request(table, chain)
@@ -73,19 +82,21 @@ def test_no_block_goes_before_its_descendants_or_while_pinned_and_none_is_lost(n
     assert not table.blocks
 
 
-def test_generated_blocks_share_the_fate_of_their_prompt():
-    index, table = Index(POLICIES["default"](), lambda _: None), Table()
-    prompt, reply = as_keys([[1, 2, 3], [4]])
+def test_an_answer_is_one_cohort_however_it_is_saved_and_its_return_is_counted():
+    index, table = index_with(), Table()
+    prompt, answer = as_keys([[1, 2, 3], [4, 5, 6, 7]])
     index.record_request(table, prompt)
-    for parent, key in zip([None, *prompt], prompt + reply, strict=True):
+    for parent, key in zip([None, *prompt, *answer], prompt + answer, strict=False):
         index.touch([index.publish(index.create(0, 1), table, key, parent)])
-    first, _, last, generated = table.blocks.values()
-    assert generated.stamp.odds._broader is last.stamp.odds is not first.stamp.odds
+    (cohort,) = {table.blocks[key].stamp for key in answer}
+    assert table.blocks[prompt[-1]].stamp.deeper is cohort
+    index.record_request(table, prompt + answer[:3])
+    assert sum(cohort.kind.returned) == 0.75
 
 
 @pytest.mark.parametrize("shared", [0, 2])
 def test_blocks_that_are_saved_for_another_engine_stay_until_it_asks(shared):
-    index, table = Index(POLICIES["default"](), lambda _: None), Table()
+    index, table = index_with(), Table()
 
     def save(chain):
         index.pin(blocks := table.match(chain))
@@ -115,7 +126,7 @@ def test_blocks_that_are_saved_for_another_engine_stay_until_it_asks(shared):
 
 def test_one_eviction_does_not_go_over_the_whole_cache():
     """The last blocks of prompts can seem worth more than all that they hang from."""
-    index, table = Index(POLICIES["default"](), lambda _: None), Table()
+    index, table = index_with(), Table()
     for chain in as_keys([range(64 * number, 64 * number + 64) for number in range(400)]):
         while len(table.blocks) > 199 * 64:
             index.evict()
@@ -127,34 +138,81 @@ def test_one_eviction_does_not_go_over_the_whole_cache():
         index.unpin(blocks)
 
 
-@pytest.mark.parametrize(("held", "marks"), [(0, 100), (50, 200), (300, 500)])
-def test_what_it_remembers_follows_the_tiers_size_within_bounds(monkeypatch, held, marks):
-    monkeypatch.setattr(history, "MIN_MARKS", 100)
-    monkeypatch.setattr(history, "MAX_MARKS", 500)
-    policy = learned.Learned()
-    index, table = Index(policy, lambda _: None), Table()
-    blocks = [index.publish(index.create(0, 1), table, b"held %d" % n, None) for n in range(300)]
-    for block in blocks[held:]:
-        index.remove(block)
-    for chain in as_keys(chats(5000)):
-        policy.request(0, chain, [None] * len(chain))
+@pytest.mark.parametrize(("held", "cohorts"), [(0, 100), (100, 200), (300, 500)])
+def test_what_it_remembers_follows_the_tiers_size_within_bounds(monkeypatch, held, cohorts):
+    monkeypatch.setattr(history, "MIN_COHORTS", 100)
+    monkeypatch.setattr(history, "MAX_COHORTS", 500)
+    policy = learned.Learned(count().__next__)
+    for chain in as_keys(chats(6000)):
+        policy.request(Arrival(0, chain, range(len(chain) + 1), held), [None] * len(chain))
     past = policy._history
-    assert len(past._marks) == marks
-    assert len(policy._expected) + len(policy._expected_before) < marks + 100
-    assert sum(map(len, past._bands)) < 1000
-    waiting = sum(cohort.away for band in past._bands for cohort in band)
-    assert waiting == sum(mark.blocks for mark in past._marks.of_scope[0].values())
+    assert sum(map(len, past._bands)) == cohorts
+    assert len(policy._expected) + len(policy._expected_before) < 2 * cohorts + 100
+    assert policy._guard._lru_cohorts <= held + 4096
+    waiting = {cohort for band in past._bands for cohort in band if cohort.away}
+    assert waiting == set(past._starting_at[0].values())
 
 
-def test_what_it_remembers_of_saves_is_bounded_with_or_without_requests(monkeypatch):
-    monkeypatch.setattr(history, "MAX_UNASKED", 50)
-    past = history.History()
+def test_what_it_remembers_of_saves_is_bounded_though_no_time_passes(monkeypatch):
+    monkeypatch.setattr(history, "MIN_COHORTS", 50)
+    past = history.History(Odds(), 0)
     for number in range(2000):
-        past.add(b"%d" % number, 1, None)
-        if number > 1000:
-            past.visit(0, [])
-        assert len(past._unasked) <= 50
-        assert sum(map(len, past._bands)) < 200
+        past.add_unasked([b"%d" % number], 1, None, 0)
+    assert len(past._starting_at[None]) == sum(map(len, past._bands)) == 50
+
+
+def test_it_goes_by_each_conversations_own_pace():
+    seconds, requests = zip(*paced_agents(3000), strict=True)
+    ours, lru, best = (hits(name, as_keys(requests), 600, seconds=seconds) for name in NAMES)
+    assert ours - lru > 0.7 * (best - lru) > 0.1 * lru
+
+
+def turncoat(calm, seed):
+    """Long documents never return, until suddenly they all do, and the chats stop."""
+    draw, chains = random.Random(seed), as_keys(chats(calm, seed))
+    later = as_keys([range(30 * number, 30 * number + 30) for number in range(600)], 10**7)
+    for number, document in enumerate(later):
+        chains += [document, later[max(number - draw.randint(1, 8), 0)]]
+    return chains
+
+
+@pytest.mark.parametrize("calm", [50, 300, 2000])
+@pytest.mark.parametrize("capacity", [100, 300, 1000])
+def test_at_no_moment_since_a_cold_start_is_it_two_percent_behind_lru(calm, capacity):
+    runs = as_runs(turncoat(calm, capacity))
+    totals = (accumulate(replay(name, runs, capacity)) for name in ("default", "lru"))
+    assert all(ours >= 0.98 * lru for ours, lru in zip(*totals, strict=True))
+
+
+def test_old_gains_do_not_hide_a_losing_streak():
+    chains = turncoat(8000, 0)
+    assert hits("default", chains, 300, skip=8000) > hits("lru", chains, 300, skip=8000) - 5 * 300
+
+
+def test_what_it_has_learned_serves_another_from_its_first_request(monkeypatch):
+    made = []
+
+    def make(clock):
+        made.append(policy := learned.Learned(clock))
+        if len(made) == 2:
+            policy.recall(Lessons.unpack(made[0].lessons().pack()))
+        return policy
+
+    monkeypatch.setitem(POLICIES, "default", make)
+    hits("default", as_keys(chats(3000)), 400)
+    later = as_keys(chats(300, seed=1))
+    taught, untaught = hits("default", later, 400), hits("default", later, 400)
+    assert taught > 1.15 * untaught
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("seed", range(5))
+def test_runs_give_what_single_blocks_do_when_requests_lack_their_start(name, seed):
+    draw = random.Random(seed)
+    chains = [chain[draw.choice([0, 0, 3, 5]) :] for chain in as_keys(chats(300, seed))]
+    singly = [Runs(chain, list(range(len(chain) + 1))) for chain in chains]
+    expected = sum(replay(name, singly, 150))
+    assert hits(name, chains, 150) == pytest.approx(expected, rel=0.03 * (name != "optimal"))
 
 
 def leading(chain, held):
@@ -170,7 +228,7 @@ def test_lru_is_a_plain_lru_that_drops_the_deepest_first(capacity):
             held[key] = held.move_to_end(key) if key in held else None
         while len(held) > capacity:
             held.popitem(last=False)
-    assert list(replay("lru", chains, capacity)) == expected
+    assert list(replay("lru", as_runs(chains), capacity)) == expected
 
 
 @cache

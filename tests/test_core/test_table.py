@@ -1,6 +1,7 @@
 """A table's shortcuts give what a plain dict would."""
 
 import random
+import time
 from itertools import takewhile
 
 import pytest
@@ -19,7 +20,7 @@ def add(index, table, keys, tenant=b""):
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_matches_are_exact_while_tables_grow_split_and_shrink(policy):
-    draw, index = random.Random(0), Index(POLICIES[policy](), lambda _: None)
+    draw, index = random.Random(0), Index(POLICIES[policy](time.monotonic), lambda _: None)
     tables = Table(), Table()
     trunk = [draw.randbytes(8) for _ in range(300)]
     chains = [
@@ -47,7 +48,7 @@ def test_matches_are_exact_while_tables_grow_split_and_shrink(policy):
 @pytest.mark.parametrize("linked", [True, False])
 @pytest.mark.parametrize("loss", ["tail", "middle", "hidden"])
 def test_a_count_follows_every_loss(loss, linked):
-    index, table = Index(POLICIES["lru"](), lambda _: None), Table()
+    index, table = Index(POLICIES["lru"](time.monotonic), lambda _: None), Table()
     keys = [number.to_bytes(4) for number in range(1000)]
     for part in [keys] if linked else [keys[:300], keys[300:]]:
         add(index, table, part, b"tenant")
@@ -61,7 +62,11 @@ def test_a_count_follows_every_loss(loss, linked):
 
 
 def test_hidden_blocks_miss_and_give_way_to_new_ones():
-    index, table, keys = Index(POLICIES["lru"](), lambda _: None), Table(), [b"a", b"b", b"c"]
+    index, table, keys = (
+        Index(POLICIES["lru"](time.monotonic), lambda _: None),
+        Table(),
+        [b"a", b"b", b"c"],
+    )
     add(index, table, keys[:1])
     add(index, table, keys, b"erased")
     assert len(old := table.match(keys)) == 3

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import kvstore
-from kvstore.tools.plan.replay import replay
 from kvstore.tools.plan.trace import read_trace
+from support.blocks import BLOCK_BYTES
 from support.plans import SHAPE, hit_rate, plan, shown
 from support.servers import run_cli, wait_until
 from support.traffic import as_keys, chats
@@ -204,21 +204,28 @@ def open_tensor_store(cleanup, service, name=None, **ranks):
 
 @pytest.mark.parametrize("policy", ["default", "lru"])
 def test_the_service_hits_as_often_as_the_planner_says_from_its_own_recording(
-    start_service, cleanup, scratch, policy
+    start_service, open_store, scratch, policy
 ):
-    file, chains = scratch / "trace.jsonl", as_keys(chats(700))
-    service = start_service(host_memory=300 * 64, eviction_policy=policy, trace_file=file)
-    store, served = open_tensor_store(cleanup, service), []
-    for keys in chains:
-        with store.prefetch(keys).result() as hit:
-            served.append(hit.num_blocks)
-        store.save(keys, range(len(keys)))
-        store.flush()
-    assert served == list(replay(policy, chains, 300))
-    wait_until(lambda: file.read_text().count("\n") == len(chains))
+    """The engine's own pool holds the start of most prompts, and all of some."""
+    file, chains = scratch / "trace.jsonl", as_keys(chats(1500))
+    chains[50::50] = chains[49:-1:50]
+    service = start_service(host_memory=300 * BLOCK_BYTES, eviction_policy=policy, trace_file=file)
+    store, served, on_device = open_store(service, blocks=200), [], 0
+    with kvstore.Client(service.address) as router:
+        for keys in chains:
+            served.append(router.lookup(keys=keys, namespace=store.namespace).host_blocks)
+            with (job := store.prefetch(keys)).result() as lease:
+                on_device += job.state().from_device
+                lease.extend(len(keys) - len(lease.block_ids))
+                store.commit(keys, lease)
+            assert store.flush().dropped == 0
+    assert on_device > sum(served) / 4
+    wait_until(lambda: file.read_text().count("\n") == len(served))
     result = plan(file, "--blocks", 300)
-    (rate,) = [each["hit_rate"] for each in result["results"] if each["policy"] == policy]
-    assert round(rate * result["total_blocks"]) == service.status()["host"]["hit_blocks"]
+    hits = {each["policy"]: each["hit_rate"] * result["total_blocks"] for each in result["results"]}
+    # The recording rounds its times to milliseconds, which only the default policy looks at.
+    assert sum(served) == pytest.approx(hits[policy], rel=0.08 if policy == "default" else 1e-9)
+    assert hits["default"] > 1.25 * hits["lru"]
     assert result["block_size"] == 16
 
 

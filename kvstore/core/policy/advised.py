@@ -13,7 +13,8 @@ from operator import attrgetter
 
 from kvstore.core.advice import Advice, Outlook
 from kvstore.core.index import Block, Table
-from kvstore.core.policy.base import Policy
+from kvstore.core.policy.base import Arrival, Policy
+from kvstore.core.policy.lessons import Lessons
 
 # Advised blocks may fill this share of the tier however busy the other blocks are.
 TRUSTED_SHARE = 0.25
@@ -120,9 +121,7 @@ class Advised(Policy[Block]):
                 del self._awaited[name]
         self._ordinary.use(self._make_ordinary([*chain.queue, *chain.parked]), None)
 
-    def request(
-        self, scope: int, keys: Sequence[bytes], held: Sequence[Block | None], passed: int = 0
-    ) -> None:
+    def request(self, arrival: Arrival, held: Sequence[Block | None]) -> None:
         now, returned = self._clock(), []
         for block in filter(None, held):
             block.used_at, block.was_hit = now, True
@@ -130,10 +129,7 @@ class Advised(Policy[Block]):
             advised = _advised_among(filter(None, held))
             ending = [x for x in advised if x.stamp.advice.outlook is not Outlook.RETAINED]
             returned = self._make_ordinary(ending)
-            if len(ending) < len(advised):
-                held = [None if x and type(x.stamp) is AdvisedChain else x for x in held]
-        self._ordinary.num_blocks = self.num_blocks
-        self._ordinary.request(scope, keys, held, passed)
+        self._ordinary.request(arrival, held)
         self._ordinary.use(returned, None)
 
     def use(self, chain: Sequence[Block], parent: Block | None) -> None:
@@ -162,6 +158,27 @@ class Advised(Policy[Block]):
             self._enqueue([block], block.stamp)
         else:
             self._ordinary.restore(block)
+
+    def turns_away(self, victim: Block, scope: int, key: bytes) -> bool:
+        is_advised = type(victim.stamp) is AdvisedChain
+        if not (chain := self._awaited.get((scope, key))):
+            return not is_advised and self._ordinary.turns_away(victim, scope, key)
+        now = self._clock()
+        if is_advised:
+            return bool(chain.wait(now) > victim.stamp.wait(now))
+        return self.advised_size > self._trusted and chain.wait(now) > now - victim.used_at
+
+    def shorten(self, victim: Block, blocks: int) -> None:
+        if type(victim.stamp) is AdvisedChain:
+            self.advised_size -= blocks
+        else:
+            self._ordinary.shorten(victim, blocks)
+
+    def lessons(self) -> Lessons | None:
+        return self._ordinary.lessons()
+
+    def recall(self, lessons: Lessons) -> None:
+        self._ordinary.recall(lessons)
 
     def is_promising(self, block: Block) -> bool:
         if type(block.stamp) is AdvisedChain:

@@ -2,13 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+from kvstore.core.policy.lessons import Lessons
+from kvstore.core.tenants import NO_TENANT
 
 
 class Entry:
     """A link in a ring. An OrderedDict would take ten times the memory."""
 
     __slots__ = ("key", "newer", "older", "stamp")
+    # How many blocks it stands for. Only the planner has entries of more than one.
+    blocks = 1
 
     def __init__(self) -> None:
         self.key = b""
@@ -59,18 +65,25 @@ def drain(seam: Entry) -> Iterator[Any]:
 T = TypeVar("T", bound=Entry)
 
 
+@dataclass(slots=True)
+class Arrival:
+    """A request for a chain."""
+
+    # Equal keys are the same block only within a scope.
+    scope: int
+    keys: Sequence[bytes]
+    # How many blocks come before each key, and in all.
+    offsets: Sequence[int]
+    # How many blocks the tier holds.
+    tier_blocks: int
+    # This many keys lie behind a window, so the request has no use for them.
+    passed: int = 0
+    tenant: bytes = NO_TENANT
+
+
 class Policy(ABC, Generic[T]):
-    # How many blocks the tier holds. The index keeps it up to date.
-    num_blocks = 0
-
-    def request(
-        self, scope: int, keys: Sequence[bytes], held: Sequence[T | None], passed: int = 0
-    ) -> None:
-        """A request has arrived for a chain, of which these blocks are held.
-
-        Equal keys are the same block only within a scope. The first `passed` blocks lie behind
-        a window, so the request has no use for them.
-        """
+    def request(self, arrival: Arrival, held: Sequence[T | None]) -> None:
+        """`held` has the block of each of its keys, or None."""
 
     @abstractmethod
     def use(self, chain: Sequence[T], parent: T | None) -> None:
@@ -90,6 +103,20 @@ class Policy(ABC, Generic[T]):
     @abstractmethod
     def restore(self, block: T) -> None:
         """A victim that could not go, now can. It has not been used since."""
+
+    def turns_away(self, victim: T, scope: int, key: bytes) -> bool:
+        """Whether the latest victim should rather stay, and this key's block not be written."""
+        return False
+
+    def shorten(self, victim: T, blocks: int) -> None:
+        """The planner is about to evict only this many of the blocks that a victim stands for."""
+
+    def lessons(self) -> Lessons | None:
+        """A copy of what it has learned, if it learns."""
+        return None
+
+    def recall(self, lessons: Lessons) -> None:
+        """Go on from what an earlier run had learned."""
 
     def is_promising(self, block: T) -> bool:
         """Whether there is a sign that it will be asked for again."""

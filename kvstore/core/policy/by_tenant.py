@@ -6,15 +6,15 @@ requests, so no other tenant's traffic changes what it learns or remembers.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
 from kvstore.core.index import Block
-from kvstore.core.policy.base import Entry, Policy
+from kvstore.core.policy.base import Arrival, Entry, Policy
+from kvstore.core.policy.lessons import Lessons
 from kvstore.core.policy.lru import LRU
-from kvstore.core.tenants import NO_TENANT
 
 # A policy that learns takes megabytes, so only this many tenants have one. The rest have LRU.
 MAX_LEARNERS = 32
@@ -91,24 +91,14 @@ class ByTenant(Policy[Any]):
         # These stay when their tenants have no blocks, and so keep what they have learned.
         self._learners: dict[bytes, _Own] = {}
         self.floods = Floods(capacity, quota_of)
-        # Whose the next `request` is.
-        self.requester = NO_TENANT
 
-    def request(
-        self,
-        scope: int,
-        keys: Sequence[bytes],
-        held: Sequence[TwinnedBlock | None],
-        passed: int = 0,
-    ) -> None:
-        tenant = self.requester
+    def request(self, arrival: Arrival, held: Sequence[TwinnedBlock | None]) -> None:
+        tenant = arrival.tenant
         if tenant not in self.floods:
-            self._common.num_blocks = self.num_blocks
-            self._common.request(scope, keys, held, passed)
+            self._common.request(arrival, held)
         if own := self._learners.get(tenant) or self._new_learner(tenant):
             twins = [each.twin if each and each.tenant == tenant else None for each in held]
-            own.policy.num_blocks = own.blocks
-            own.policy.request(scope, keys, twins, passed)
+            own.policy.request(replace(arrival, tier_blocks=own.blocks), twins)
 
     def use(self, chain: Sequence[TwinnedBlock], parent: TwinnedBlock | None) -> None:
         for tenant, group in groupby(chain, attrgetter("tenant")):
@@ -134,6 +124,13 @@ class ByTenant(Policy[Any]):
             self._common.restore(block)
         if not (twin := block.twin or self._twins_of([block])[0]).older:
             self._own[block.tenant].policy.restore(twin)
+
+    def lessons(self) -> Lessons | None:
+        """Not a tenant's own, which would have to be erased with it."""
+        return self._common.lessons()
+
+    def recall(self, lessons: Lessons) -> None:
+        self._common.recall(lessons)
 
     def is_promising(self, block: TwinnedBlock) -> bool:
         if block.twin and self._own[block.tenant].policy.is_promising(block.twin):

@@ -7,4 +7,8 @@ from kvstore.core.policy.base import Policy
 from kvstore.core.policy.learned import Learned
 from kvstore.core.policy.lru import LRU
 
-POLICIES: dict[str, Callable[[], Policy[Any]]] = {"default": Learned, "lru": LRU}
+# Each is given a clock, in seconds.
+POLICIES: dict[str, Callable[[Callable[[], float]], Policy[Any]]] = {
+    "default": Learned,
+    "lru": lambda _: LRU(),
+}

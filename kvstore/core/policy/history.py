@@ -1,209 +1,235 @@
 """Remembers chains past their eviction, sorts their blocks into kinds, and sees which come back."""
 
-from collections import OrderedDict, deque
+import itertools
+from array import array
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import compress
-from typing import Any
+from operator import attrgetter
+from typing import NamedTuple
 
-from kvstore.core.policy.base import Entry, empty_ring
-from kvstore.core.policy.odds import BAND_STARTS, BANDS, Odds
+from kvstore.core.policy.cohort import NO_HASHES, Cohort
+from kvstore.core.policy.odds import BAND_STARTS, BANDS, NO_RHYTHM, Odds, Traits, as_band
 
-# A request leaves about ten marks, and each takes about 450 bytes with its share of the rest.
-# A small tier gains nothing from a long memory, since it cannot keep blocks for that long.
-MIN_MARKS, MAX_MARKS = 1 << 15, 1 << 17
-_MARKS_A_BLOCK = 4
-MAX_UNASKED = 1 << 14
+# A request leaves about three cohorts of 500 bytes, and 8 bytes for each new block. A small tier
+# gains nothing from a long memory, since it cannot keep blocks for that long.
+MIN_COHORTS, MAX_COHORTS = 1 << 14, 1 << 16
+_COHORTS_A_BLOCK, _HASHES_A_COHORT = 2, 64
+# An answer is saved a block at a time. For this long, its blocks join one cohort.
+_ANSWER_SECONDS = 30.0
+# How far a chain's usual pause moves towards its latest.
+_LATEST_PAUSE_WEIGHT = 0.5
 
-# From the broadest trait to the finest.
-Kind = tuple[str | int, ...]
-
-
-@dataclass(slots=True, eq=False)
-class Cohort:
-    """One request's blocks of one kind. `away` of them have not come back yet."""
-
-    odds: Odds
-    time: int
-    # How many times in a row the chain had been taken up where it last ended.
-    turn: int = 0
-    away: int = 0
-    band: int = 0
-    shared: bool = False
-    # The cohort that carries on from this one in its chain, and its own deepest block.
-    deeper: "Cohort | None" = None
-    deepest: Any = None
+# The roles of blocks: new in a new chain, in a chain that is taken up where it ended, in a prefix
+# that several chains have, last in a prompt, and written without a request.
+FIRST, CONTINUED, SHARED, LAST, UNASKED = "first", "continued", "shared", "last", "unasked"
+# Blocks that nobody follows, and that so keep the odds of the average block.
+_UNWATCHED = Traits("unwatched")
 
 
-class _Mark(Entry):
-    """A key that is remembered. It stands for `blocks`: itself, and those since the last mark."""
+class Stretch(NamedTuple):
+    """A cohort, and where it lies among a request's keys."""
 
-    __slots__ = ("at_end", "blocks", "cohort", "requests", "scope")
-
-    def __init__(
-        self, cohort: Cohort, blocks: int, requests: int, at_end: bool, scope: int
-    ) -> None:
-        self.cohort, self.blocks, self.requests = cohort, blocks, requests
-        self.at_end, self.scope = at_end, scope
+    start: int
+    stop: int
+    cohort: Cohort
 
 
-class _Marks:
-    """By scope and key, and by age in a ring. An OrderedDict of them takes 30 ms to rebuild."""
-
-    def __init__(self) -> None:
-        self.of_scope: dict[int, dict[bytes, _Mark]] = {}
-        self._seam, self._count = empty_ring(), 0
-
-    def __len__(self) -> int:
-        return self._count
-
-    def add(self, key: bytes, mark: _Mark) -> bool:
-        """Unless the key has a mark."""
-        if self.of_scope.setdefault(mark.scope, {}).setdefault(key, mark) is not mark:
-            return False
-        mark.key = key
-        mark.link(self._seam.older, self._seam)
-        self._count += 1
-        return True
-
-    def remove(self, mark: _Mark) -> None:
-        mark.unlink()
-        self._count -= 1
-        del self.of_scope[mark.scope][mark.key]
-        if not self.of_scope[mark.scope]:
-            del self.of_scope[mark.scope]
-
-    def pop_oldest(self) -> _Mark:
-        oldest: _Mark = self._seam.newer
-        self.remove(oldest)
-        return oldest
+class _Part(NamedTuple):
+    stop: int
+    traits: tuple[str, int, int]
+    uses: int
+    # The cohort whose rhythm it carries on.
+    follows: Cohort | None
 
 
 class History:
-    """Its clock counts requests."""
-
-    def __init__(self) -> None:
-        self.now = 0
-        self.most_marks = MIN_MARKS
-        self._odds: dict[Kind, Odds] = {(): Odds(None)}
-        self._to_fit = deque(self._odds.values())
-        self._marks = _Marks()
-        # For each kind, that of the unasked blocks which follow it. They follow themselves.
-        self._following: dict[Odds, Odds] = {}
-        # The first key of each run of unasked blocks.
-        self._unasked: OrderedDict[bytes, Cohort] = OrderedDict()
+    def __init__(self, odds: Odds, now: float) -> None:
+        self._odds = odds
+        self.now = self._last_request = now
+        self.most_cohorts = MIN_COHORTS
+        self._numbers = itertools.count()
+        # By scope, and by the hash of the first key that has not come back. Unasked blocks have
+        # the scope None, since they may be among those of a cohort that was evicted.
+        self._starting_at: dict[int | None, dict[int, Cohort]] = {}
         self._bands: list[deque[Cohort]] = [deque() for _ in range(BANDS)]
+        self._num_cohorts = self._num_hashes = 0
 
-    def size_for(self, num_blocks: int) -> None:
-        self.most_marks = min(max(_MARKS_A_BLOCK * num_blocks, MIN_MARKS), MAX_MARKS)
+    def size_for(self, tier_blocks: int) -> None:
+        self.most_cohorts = min(max(_COHORTS_A_BLOCK * tier_blocks, MIN_COHORTS), MAX_COHORTS)
 
-    def visit(self, scope: int, keys: Sequence[bytes]) -> list[tuple[int, Cohort]]:
-        """Record a request. Returns its chain in stretches: where each ends, and its cohort."""
-        self._tick()
-        for wanted in map(self._unasked.pop, self._unasked.keys() & keys):
-            wanted.odds.observe(wanted.band, wanted.away, returned=True)
-            wanted.away = 0
-        marked = self._marks.of_scope.get(scope, {})
-        found = compress(range(len(keys)), map(marked.__contains__, keys))
-        marks = {at: marked[keys[at]] for at in found}
-        self._count_returns(marks)
-        # A key covers all before it, so the chain is known as far as its deepest mark.
-        known = max(marks, default=-1) + 1
-        turn = marks[known - 1].cohort.turn + 1 if known and marks[known - 1].at_end else 0
-        cohorts: dict[Kind, Cohort] = {}
-        stretches: list[tuple[int, Cohort]] = []
-        before = None
-        for at, kind, blocks, requests in _sort(marks, known, len(keys), turn):
-            if not (cohort := cohorts.get(kind)):
-                cohort = cohorts[kind] = Cohort(self._odds_of(kind), self.now, turn)
-                cohort.shared = kind[0] == "shared"
-                self._bands[0].append(cohort)
-                if before:
-                    before.deeper = cohort
-                before = cohort
-            self._remember(keys[at], _Mark(cohort, blocks, requests, at >= len(keys) - 2, scope))
-            if stretches and stretches[-1][1] is cohort:
-                stretches.pop()
-            stretches.append((at + 1, cohort))
-        return stretches
+    def visit(
+        self, scope: int, keys: Sequence[bytes], offsets: Sequence[int], now: float
+    ) -> tuple[list[Stretch], list[Stretch]]:
+        """Record a request. Returns the cohorts that it takes blocks from, and its own.
 
-    def add(self, key: bytes, blocks: int, after: Cohort | None) -> Cohort:
-        """The cohort of blocks, from this key on, that no request has asked for.
-
-        They were generated, hinted at, or saved for another engine. Until they have a record of
-        their own, they are taken to share the fate of what they follow.
+        Its own are given deepest first.
         """
-        before = after.odds if after else self._odds[()]
-        if not (odds := self._following.get(before)):
-            odds = Odds(before, apart=True)
-            self._following[before] = self._following[odds] = odds
-            self._to_fit.append(odds)
-        cohort = Cohort(odds, self.now)
+        self._age(now)
+        self._odds.count_request(self.now - self._last_request)
+        self._last_request = self.now
+        hashes = array("q", map(hash, keys))
+        asked = list(self._take(scope, hashes, offsets))
+        unasked = list(self._take(None, hashes, offsets))
+        own = self._sort(asked, offsets)
+        for start, stop, cohort in own:
+            self._remember(cohort, scope, hashes[start:stop], offsets[stop] - offsets[start])
+        return asked + unasked, own
+
+    def add_unasked(
+        self, keys: Sequence[bytes], blocks: int, after: Cohort | None, now: float
+    ) -> Cohort:
+        """The cohort of blocks that were generated, hinted at, or saved for another engine."""
+        self._age(now)
+        hashes = array("q", map(hash, keys))
+        is_answer = after and after.kind.traits.role == UNASKED and after.away and after.weight == 1
+        if after and is_answer and self.now - after.time < _ANSWER_SECONDS:
+            after.hashes += hashes
+            after.away += blocks
+            self._num_hashes += len(hashes)
+            return after
+        turn, pause = (after.turn, after.pause) if after else (0, None)
+        # Here `new_blocks` tells an answer from blocks that follow nothing.
+        cohort = self._create(Traits(UNASKED, _scale(turn, 4), int(bool(after)), _rhythm(pause)))
+        cohort.turn, cohort.pause = turn, pause
         if after and not after.deeper:
             after.deeper = cohort
-        # Without requests the clock stands still, and the first band would only grow.
-        if odds is not before and key not in self._unasked and len(self._bands[0]) < MAX_UNASKED:
-            self._unasked[key], cohort.away = cohort, blocks
-            self._bands[0].append(cohort)
-            if len(self._unasked) > MAX_UNASKED:
-                self._unasked.popitem(last=False)[1].away = 0
+        # Each rank saves the same keys, and only the first is followed.
+        if not self._find(None, hashes[0]):
+            self._remember(cohort, None, hashes, blocks)
         return cohort
 
-    def unwatched(self) -> Cohort:
-        """A cohort whose returns are not counted, so it keeps the odds of the average block."""
-        return Cohort(self._odds_of(("unwatched",)), self.now)
+    def add_unwatched(self, now: float) -> Cohort:
+        self._age(now)
+        return self._create(_UNWATCHED)
 
-    def _tick(self) -> None:
-        self.now += 1
-        self._to_fit[0].fit()  # One kind a request, in turn.
-        self._to_fit.rotate()
+    def _find(self, scope: int | None, first_hash: int) -> Cohort | None:
+        return self._starting_at.get(scope, {}).get(first_hash)
+
+    def _take(
+        self, scope: int | None, hashes: "array[int]", offsets: Sequence[int]
+    ) -> Iterator[Stretch]:
+        """Count the return of each remembered stretch of these keys, and forget it."""
+        starting_at = self._starting_at.get(scope)
+        found = map(starting_at.__contains__, hashes) if starting_at else ()
+        stop = 0
+        for start in list(itertools.compress(itertools.count(), found)):
+            # A caller's keys may repeat.
+            if start < stop or not (cohort := self._find(scope, hashes[start])):
+                continue
+            stop = start + _common_length(cohort.hashes, hashes, start)
+            blocks = min(offsets[stop] - offsets[start], cohort.away)
+            share = cohort.weight * blocks / cohort.away
+            cohort.kind.returned[cohort.band] += share
+            weight, rest = cohort.weight - share, cohort.hashes[stop - start :]
+            away = cohort.away - blocks
+            self._forget(cohort)
+            if rest and away:
+                cohort.weight = weight
+                self._enter(cohort, scope, rest, away)
+            yield Stretch(start, stop, cohort)
+
+    def _sort(self, taken: list[Stretch], offsets: Sequence[int]) -> list[Stretch]:
+        """Cut a request into cohorts."""
+        length, total = len(offsets) - 1, offsets[-1]
+        known, deepest = (taken[-1].stop, taken[-1].cohort) if taken else (0, None)
+        # A prompt's last block is often partial, or ends in a template that the next turn drops.
+        goes_on = deepest if deepest and offsets[known] >= deepest.prompt_blocks - 1 else None
+        turn = goes_on.turn + 1 if goes_on else 0
+        own = CONTINUED if turn else FIRST, _scale(turn, 4), _scale(total - offsets[known], 9)
+
+        parts = [
+            _Part(stop, own, old.uses + 1, goes_on)
+            if old.uses <= turn
+            else _Part(stop, (SHARED, _scale(old.uses, 8), 0), old.uses + 1, old)
+            for _, stop, old in taken
+        ]
+        if known < length - 1:
+            parts.append(_Part(length - 1, own, 1, goes_on))
+        if known < length:
+            parts.append(_Part(length, (LAST, int(turn > 0), 0), 1, goes_on))
+
+        groups = [list(alike) for _, alike in itertools.groupby(parts, attrgetter("traits"))]
+        stops = [group[-1].stop for group in groups]
+        stretches, deeper = list[Stretch](), None
+        for start, stop, (first, *_) in reversed(
+            list(zip([0, *stops], stops, groups, strict=False))
+        ):
+            pause = self._pause_after(first.follows)
+            cohort = self._create(Traits(*first.traits, _rhythm(pause)))
+            cohort.prompt_blocks, cohort.turn, cohort.uses = total, turn, first.uses
+            cohort.pause, cohort.deeper, deeper = pause, deeper, cohort
+            stretches.append(Stretch(start, stop, cohort))
+        return stretches
+
+    def _pause_after(self, earlier: Cohort | None) -> float | None:
+        if not earlier or earlier.time == self.now:
+            return earlier.pause if earlier else None
+        latest = min(as_band(self.now - earlier.time), BANDS - 1)
+        if earlier.pause is None:
+            return latest
+        return earlier.pause + _LATEST_PAUSE_WEIGHT * (latest - earlier.pause)
+
+    def _create(self, traits: Traits) -> Cohort:
+        return Cohort(self._odds.kind_of(traits), self.now, next(self._numbers))
+
+    def _remember(
+        self, cohort: Cohort, scope: int | None, hashes: "array[int]", blocks: int
+    ) -> None:
+        self._enter(cohort, scope, hashes, blocks)
+        cohort.kind.waited[0] += 0.5
+        self._bands[0].append(cohort)
+        self._num_cohorts += 1
+        most = self.most_cohorts
+        while self._num_cohorts > most or self._num_hashes > most * _HASHES_A_COHORT:
+            self._forget(next(filter(None, reversed(self._bands))).popleft())
+            self._num_cohorts -= 1
+
+    def _enter(self, cohort: Cohort, scope: int | None, hashes: "array[int]", blocks: int) -> None:
+        if other := self._find(scope, hashes[0]):
+            self._forget(other)
+        self._starting_at.setdefault(scope, {})[hashes[0]] = cohort
+        cohort.scope, cohort.hashes, cohort.away = scope, hashes, blocks
+        self._num_hashes += len(hashes)
+
+    def _forget(self, cohort: Cohort) -> None:
+        if cohort.away:
+            starting_at = self._starting_at[cohort.scope]
+            del starting_at[cohort.hashes[0]]
+            if not starting_at:
+                del self._starting_at[cohort.scope]
+            self._num_hashes -= len(cohort.hashes)
+            cohort.away, cohort.hashes = 0, NO_HASHES
+
+    def _age(self, now: float) -> None:
+        """A cohort counts as waiting for half of a band when it enters, and half when it leaves."""
+        now = self.now = max(now, self.now)
         for band, cohorts in enumerate(self._bands):
-            while cohorts and self.now - cohorts[0].time >= BAND_STARTS[band + 1]:
+            born_by = now - BAND_STARTS[band + 1]
+            while cohorts and cohorts[0].time <= born_by:
                 if (cohort := cohorts.popleft()).away and band + 1 < BANDS:
-                    cohort.odds.observe(band, cohort.away, returned=False)
+                    waited, half = cohort.kind.waited, cohort.weight / 2
+                    waited[band] += half
+                    waited[band + 1] += half
                     cohort.band += 1
                     self._bands[band + 1].append(cohort)
-
-    def _count_returns(self, marks: dict[int, _Mark]) -> None:
-        returned: dict[Cohort, int] = {}
-        for mark in dict.fromkeys(marks.values()):  # A caller's keys may repeat.
-            self._marks.remove(mark)
-            returned[mark.cohort] = returned.get(mark.cohort, 0) + mark.blocks
-        for cohort, blocks in returned.items():
-            cohort.away -= blocks
-            cohort.odds.observe(cohort.band, blocks, returned=True)
-
-    def _remember(self, key: bytes, mark: _Mark) -> None:
-        if self._marks.add(key, mark):
-            mark.cohort.away += mark.blocks
-        if len(self._marks) > self.most_marks:
-            forgotten = self._marks.pop_oldest()
-            forgotten.cohort.away -= forgotten.blocks
-
-    def _odds_of(self, kind: Kind) -> Odds:
-        if kind not in self._odds:
-            self._odds[kind] = Odds(self._odds_of(kind[:-1]))
-            self._to_fit.append(self._odds[kind])
-        return self._odds[kind]
+                else:
+                    self._forget(cohort)
+                    self._num_cohorts -= 1
 
 
-def _sort(
-    marks: dict[int, _Mark], known: int, length: int, turn: int
-) -> Iterator[tuple[int, Kind, int, int]]:
-    """Each key to mark: its position, its kind, the blocks it stands for, and its requests."""
-    new = length - known
-    continued: Kind = ("continued", _scale(turn, 4), _scale(new, 9))
-    for at, mark in marks.items():
-        requests = mark.requests
-        kind = continued if requests <= turn else ("shared", _scale(requests, 8))
-        yield at, kind, mark.blocks, requests + 1
-    # Chains mostly part near where they began or ended, so marks thin out towards the middle.
-    steps = [1 << power for power in range(new.bit_length())]
-    kind, before = continued if turn else ("first", _scale(new, 9)), known - 1
-    for at in sorted({known - 1 + step for step in steps} | {length - step for step in steps}):
-        yield at, ("last", turn > 0) if at == length - 1 else kind, at - before, 1
-        before = at
+def _common_length(ours: "array[int]", theirs: "array[int]", start: int) -> int:
+    """A key covers all before it, so once two chains differ they stay different."""
+    most = min(len(ours), len(theirs) - start)
+    if ours[most - 1] == theirs[start + most - 1]:
+        return most
+    return bisect_left(range(most), True, lo=1, key=lambda at: ours[at] != theirs[start + at])
 
 
 def _scale(count: int, top: int) -> int:
     return min(count.bit_length(), top)
+
+
+def _rhythm(pause: float | None) -> int:
+    """Only every other band, which halves the number of kinds."""
+    return NO_RHYTHM if pause is None else int(pause) // 2 * 2

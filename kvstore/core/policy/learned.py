@@ -1,124 +1,199 @@
 """The default policy: it evicts what is least likely to come back for the time it takes up."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
 
-from kvstore.core.policy.base import Entry, Policy, T, drain, empty_ring, move_to_end
-from kvstore.core.policy.history import Cohort, History
-from kvstore.core.policy.odds import Odds, band_of
+from kvstore.core.policy.base import Arrival, Entry, Policy, T, drain, empty_ring, move_to_end
+from kvstore.core.policy.cohort import Cohort
+from kvstore.core.policy.guard import Guard, extra_blocks
+from kvstore.core.policy.history import SHARED, History
+from kvstore.core.policy.lessons import KindRecord, Lessons
+from kvstore.core.policy.odds import Odds, Traits
+from kvstore.core.policy.ranking import Ranking
+
+# A prompt that fills less than this share of the tier is always written: if it is worth little,
+# it soon goes again, and has pushed out next to nothing.
+_LEAST_TURNED_AWAY = 1 / 128
+
+_stamp_of, _blocks_of = attrgetter("stamp"), attrgetter("blocks")
 
 
 class Learned(Policy[T]):
     """A block's stamp is its cohort. O(1) a block, amortized, since the kinds are few."""
 
-    def __init__(self) -> None:
-        self._history = History()
-        self._rings: defaultdict[Odds, Entry] = defaultdict(empty_ring)
-        # Blocks that have been chosen to go.
-        self._leaving = empty_ring()
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._odds, self._guard = clock, Odds(), Guard()
+        self._history, self._ranking = History(self._odds, clock()), Ranking(self._odds)
+        # Blocks that lie behind a window, and go first.
+        self._passed = empty_ring()
         # The cohorts of blocks that were asked for and may soon be written, in two generations.
         self._expected: dict[bytes, Cohort] = {}
         self._expected_before: dict[bytes, Cohort] = {}
+        # A new block must be worth this much to replace the latest victim.
+        self._bar = 0.0
 
-    def request(
-        self, scope: int, keys: Sequence[bytes], held: Sequence[T | None], passed: int = 0
-    ) -> None:
-        self._history.size_for(self.num_blocks)
-        if len(self._expected) > self._history.most_marks // 2:
+    def request(self, arrival: Arrival, held: Sequence[T | None]) -> None:
+        history, guard, keys, offsets = self._history, self._guard, arrival.keys, arrival.offsets
+        history.size_for(arrival.tier_blocks)
+        if len(self._expected) > history.most_cohorts:
             self._expected, self._expected_before = {}, self._expected
-        start = 0
-        for stop, cohort in self._history.visit(scope, keys):
-            seam, blocks = self._rings[cohort.odds], held[start:stop]
-            if not all(blocks):
-                self._expected.update(dict.fromkeys(keys[start:stop], cohort))
-            behind = max(passed - start, 0)
+        taken, own = history.visit(arrival.scope, keys, offsets, self._clock())
+        self._ranking.set_time(history.now)
+        guard.count_request(offsets[-1], arrival.tier_blocks)
+        for start, stop, cohort in taken:
+            hits = _count(filter(None, held[start:stop]))
+            guard.count_return(cohort, offsets[stop] - offsets[start], hits)
+        for start, stop, cohort in own:
+            blocks = held[start:stop]
+            guard.add(cohort, offsets[stop] - offsets[start])
             # Another request may end inside a shared prefix, but a chain seldom turns back.
-            if behind and not cohort.shared:
-                move_to_end(self._leaving, [x for x in blocks[:behind] if x and x.older])
-            cohort.deepest = blocks[-1]
-            ranked = []
-            for block in blocks[behind:]:
-                if block is not None:
-                    block.stamp = cohort
-                    if block.older is not None:
-                        ranked.append(block)
-            move_to_end(seam, reversed(ranked))
-            start = stop
+            behind = 0 if cohort.kind.traits.role == SHARED else max(arrival.passed - start, 0)
+            self._take_over(blocks[behind:], cohort)
+            self._take_over(blocks[:behind], cohort, self._passed)
+            if cohort.held < offsets[stop] - offsets[start]:
+                self._expected.update(dict.fromkeys(keys[start:stop], cohort))
 
     def use(self, chain: Sequence[T], parent: T | None) -> None:
         """One request reads and writes a block many times, so only its arrival counts as a use."""
-        unranked = [block for block in chain if block.older is None or block.stamp is None]
+        unranked = [block for block in chain if block.older is None]
         if not unranked:
             return
-        expected, expected_before, unasked = self._expected, self._expected_before, None
-        for block in unranked:
-            cohort = block.stamp or expected.get(block.key) or expected_before.get(block.key)
-            if cohort is None:
-                cohort = unasked = unasked or self._add_unasked(chain, chain.index(block), parent)
-            block.stamp = cohort
-            if block.older is None:
-                cohort.deepest = block
-        unlinked = [block for block in reversed(unranked) if block.older is None]
-        for cohort, blocks in groupby(unlinked, attrgetter("stamp")):
-            move_to_end(self._rings[cohort.odds], blocks)
+        first = chain.index(unranked[0])
+        before = chain[first - 1] if first else parent
+        after = before.stamp if before and type(before.stamp) is Cohort else None
+        expected, expected_before = self._expected.get, self._expected_before.get
+        cohorts = [x.stamp or expected(x.key) or expected_before(x.key) for x in unranked]
+        start = 0
+        for cohort, alike in groupby(cohorts):
+            blocks = unranked[start : (start := start + len(list(alike)))]
+            cohort = cohort or self._add_unasked(blocks, after)
+            new = [block for block in blocks if block.stamp is None]
+            for block in new:
+                block.stamp = cohort
+            self._guard.count_held(cohort, _count(new))
+            seam = self._ranking.ring_of(cohort)
+            # Those that carry on from the cohort's other blocks must go before them.
+            move_to_end(seam.newer if cohort is after else seam, reversed(blocks))
+            after = cohort
 
     def use_without_learning(self, chain: Sequence[T]) -> None:
-        cohort = self._history.unwatched()
-        for block in chain:
-            block.stamp = cohort
-        move_to_end(self._rings[cohort.odds], reversed(chain))
+        if chain:
+            cohort = self._history.add_unwatched(self._clock())
+            self._ranking.set_time(self._history.now)
+            self._guard.add(cohort, _count(chain))
+            self._take_over(chain, cohort)
+            move_to_end(self._ranking.ring_of(cohort), reversed(chain))
 
     def victims(self) -> Iterator[T]:
-        while self._leaving.newer is not self._leaving or self._choose():
-            yield from drain(self._leaving)
+        guard, ranking, self._bar = self._guard, self._ranking, 0.0
+        yield from drain(self._passed)
+        for cohort in guard.evict_from_lru():
+            ranking.mark_past_lru(cohort)
+        # The guard hears of evictions only after the last step, so they are counted here.
+        owed, given = guard.owed_blocks(), dict[Cohort, int]()
+
+        def can_give(cohort: Cohort) -> int:
+            return max(extra_blocks(cohort) - given.get(cohort, 0), 0)
+
+        while owed > 0 and (chosen := ranking.least(can_give)):
+            cohort, most = chosen[2], min(owed, can_give(chosen[2]))
+            for block in self._drain_deepest(cohort):
+                owed, most = owed - block.blocks, most - block.blocks
+                given[block.stamp] = given.get(block.stamp, 0) + block.blocks
+                yield block
+                if most <= 0:
+                    break
+        is_behind = guard.lead < 1
+        while chosen := ranking.oldest() if is_behind else ranking.least():
+            self._bar = 0.0 if is_behind else chosen[0]
+            yield from self._drain_deepest(chosen[2])
 
     def restore(self, block: T) -> None:
-        block.link(self._leaving, self._leaving.newer)
+        # A block that was published and never used has no cohort.
+        seam = self._ranking.ring_of(block.stamp) if block.stamp else self._passed
+        block.link(seam, seam.newer)
+
+    def turns_away(self, victim: T, scope: int, key: bytes) -> bool:
+        cohort = self._expected.get(key) or self._expected_before.get(key)
+        if not cohort or cohort.prompt_blocks < _LEAST_TURNED_AWAY * self._guard.room:
+            return False
+        if self._ranking.worth(cohort) >= self._bar:
+            return False
+        self._guard.count_turned_away(cohort)
+        return True
 
     def is_promising(self, block: T) -> bool:
         """Its chain has been asked for before, though perhaps evicted since."""
-        return bool(block.stamp and (block.stamp.turn or block.stamp.shared))
+        return bool(block.stamp and (block.stamp.turn or block.stamp.uses > 1))
 
-    def _add_unasked(self, chain: Sequence[T], first: int, parent: T | None) -> Cohort:
-        before = chain[first - 1] if first else parent
-        after = before.stamp if before else None
-        return self._history.add(chain[first].key, len(chain) - first, after)
+    def discard(self, blocks: Sequence[T]) -> None:
+        for cohort, group in groupby(blocks, _stamp_of):
+            alike = list(group)
+            if cohort and alike[0].older is None:  # It was a victim.
+                self._guard.count_evicted(cohort, _count(alike))
+            super().discard(alike)
+            self._let_go(cohort, alike)
 
-    def _choose(self) -> bool:
-        """The cohort that is worth least. Within a kind, that is taken to be at one of its ends."""
-        now, least = self._history.now, math.inf
-        chosen: Any = None
-        for odds, seam in self._rings.items():
-            for block in (seam.newer, seam.older) if seam.newer is not seam else ():
-                worth = odds.worth[band_of(now - block.stamp.time)]
-                if worth < least or (worth == least and block.stamp.time < chosen.stamp.time):
-                    least, chosen = worth, block
-        if not chosen:
-            return False
-        # What follows it in its chain is no likelier, and would keep it from going.
-        cohort, going = chosen.stamp, [chosen]
-        while deeper := cohort.deeper:
-            if (block := deeper.deepest) and block.stamp is deeper and block.older:
-                going.append(block)
-            cohort.deeper, cohort = None, deeper
-        for block in reversed(going):
-            self._send_off(block)
-        return True
+    def shorten(self, victim: T, blocks: int) -> None:
+        if victim.stamp:
+            self._guard.count_evicted(victim.stamp, blocks)
+            self._guard.count_held(victim.stamp, -blocks)
 
-    def _send_off(self, block: Entry) -> None:
-        """Choose a block, and those of its cohort beside it."""
-        cohort = block.stamp
-        cohort.deepest = None
-        first = last = block
-        while first.older.stamp is cohort:
-            first = first.older
-        while last.newer.stamp is cohort:
-            last = last.newer
-        first.older.newer, last.newer.older = last.newer, first.older
-        seam = self._leaving
-        first.older, last.newer = seam.older, seam
-        seam.older.newer, seam.older = first, last
+    def lessons(self) -> Lessons:
+        kinds = [
+            KindRecord(**traits._asdict(), waited=kind.waited, returned=kind.returned)
+            for traits, kind in self._odds.kinds.items()
+        ]
+        guard = self._guard
+        return Lessons(kinds=kinds, lead=max(guard.lead, 0), lost=guard.lost, risked=guard.risked)
+
+    def recall(self, lessons: Lessons) -> None:
+        for each in lessons.kinds:
+            kind = self._odds.kind_of(Traits(each.role, each.turns, each.new_blocks, each.rhythm))
+            kind.waited, kind.returned = each.waited, each.returned
+        self._odds.settle()
+        guard = self._guard
+        guard.lead, guard.lost, guard.risked = lessons.lead, lessons.lost, lessons.risked
+
+    def _add_unasked(self, blocks: Sequence[T], after: Cohort | None) -> Cohort:
+        keys, count = [block.key for block in blocks], _count(blocks)
+        cohort = self._history.add_unasked(keys, count, after, self._clock())
+        if cohort is not after:
+            self._ranking.set_time(self._history.now)
+        self._guard.add(cohort, count)
+        return cohort
+
+    def _take_over(
+        self, held: Sequence[T | None], cohort: Cohort, seam: Entry | None = None
+    ) -> None:
+        """They join the cohort, and those that are ranked join its ring or the one given."""
+        for old, group in groupby(reversed(list(filter(None, held))), _stamp_of):
+            if old is not None and type(old) is not Cohort:  # They are under advice.
+                continue
+            blocks = list(group)
+            for block in blocks:
+                block.stamp = cohort
+            if ranked := [block for block in blocks if block.older is not None]:
+                move_to_end(seam or self._ranking.ring_of(cohort), ranked)
+            self._guard.count_held(cohort, _count(blocks))
+            self._let_go(old, blocks)
+
+    def _let_go(self, cohort: Cohort | None, blocks: Sequence[T]) -> None:
+        if cohort:
+            self._guard.count_held(cohort, -_count(blocks))
+            if not cohort.held:
+                self._ranking.remove(cohort)
+
+    def _drain_deepest(self, cohort: Cohort) -> Iterator[T]:
+        """What follows a cohort in its prompt would keep it from going, and so goes first."""
+        deeper = cohort.deeper
+        while deeper:
+            cohort, deeper = deeper if deeper.ring else cohort, deeper.deeper
+        assert cohort.ring
+        yield from drain(cohort.ring)
+        self._ranking.remove(cohort)
+
+
+def _count(entries: Iterable[Entry]) -> int:
+    return sum(map(_blocks_of, entries))

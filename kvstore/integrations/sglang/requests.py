@@ -110,7 +110,7 @@ class Requests:
 
     def _fetch(self, tracked: _Tracked, start: int) -> None:
         chain, request, tracked.start = tracked.chain, tracked.request, start
-        span = chain.span(start, len(chain)) if self.may_cache(chain) else Span([])
+        span = chain.span(0, len(chain)) if self.may_cache(chain) else Span([])
         self._hits.add(request.rid, start, span, self._hooks.priority_of(request))
 
     def _leave(self, tracked: _Tracked) -> None:

@@ -440,8 +440,12 @@ class SchedulerHalf:
         request = tracked.request
         # The last token is always computed, to get its logits.
         stop = (request.num_tokens - 1) // self._size
-        span = self._span(tracked, start, stop - stop % self._shards.unit) or Span([])
-        return self._admission.add(request.request_id, start, span, request.priority)
+        chain = self._span(tracked, 0, stop - stop % self._shards.unit) or Span([])
+        # A full host tier needs it before the save, to tell whether the prompt is worth its room.
+        advice = read_request_advice(request).advice if request.kv_transfer_params else None
+        if advice and (advice.outlook is Outlook.RETAINED or self._tenants.is_erased(request)):
+            advice = None
+        return self._admission.add(request.request_id, start, chain, request.priority, advice)
 
     def _span(self, tracked: Tracked, start: int, stop: int) -> Span | None:
         """None if the service would refuse it, or while we cannot tell which adapter made it."""

@@ -20,7 +20,14 @@ from kvstore.core.stats import Stats
 from kvstore.core.text import format_size, printable
 from kvstore.tiers.disk import format
 from kvstore.tiers.disk.budget import Budget
-from kvstore.tiers.disk.folder import LOCK_PATIENCE, Folder, Refusal, mount_point, write_all
+from kvstore.tiers.disk.folder import (
+    LOCK_PATIENCE,
+    Folder,
+    Refusal,
+    mount_point,
+    rewrite,
+    write_all,
+)
 from kvstore.tiers.disk.format import PAGE, Layout
 from kvstore.tiers.disk.lane import Lane
 from kvstore.tiers.disk.recovery import Recovered, recover
@@ -73,6 +80,9 @@ class Drive:
         self.times_opened = 0
         self.new_descriptions: Iterable[Namespace] | None = None
         self._descriptions = b""
+        # The host tier's, as they were found and as they are to be written.
+        self.found_lessons = b""
+        self.new_lessons: bytes | None = None
         # Only the indexer's thread touches these, so that it can make up for a failed write.
         self._unsaved: dict[int, bytes] = {}
         self._saved_descriptions: bytes | None = None
@@ -134,6 +144,7 @@ class Drive:
             recover, self.folder, self.space.layout, self._prober.note_progress
         )
         self.space, self._unsaved, self._saved_descriptions = found.space, {}, None
+        self.found_lessons = found.lessons
         self.budget.recall(found.written_by_hour)
         return found
 
@@ -280,7 +291,7 @@ class Drive:
 
     @property
     def _has_index_changes(self) -> bool:
-        space, described = self.space, self.new_descriptions is not None
+        space, described = self.space, self.new_descriptions is not None or self.new_lessons
         return bool(
             space.new_entries or space.new_times or described or self._indexer in self._write_errors
         )
@@ -315,6 +326,10 @@ class Drive:
         if described is not None:
             self._descriptions = format.pack_descriptions(described)
         descriptions = self._descriptions
+        lessons, self.new_lessons = self.new_lessons, None
+        # They get what the descriptions leave of their room.
+        if lessons and len(lessons) + len(descriptions) + PAGE > space.layout.description_bytes:
+            lessons = b""
         header = format.pack_header(self.budget.by_hour)
 
         def save() -> None:
@@ -326,8 +341,10 @@ class Drive:
                 write_all(folder.index, format.USED_AT.pack(used_at), format.entry_offset(number))
                 self._indexer.note_progress()
             if descriptions is not self._saved_descriptions:
-                folder.write_descriptions(descriptions)
+                rewrite(folder.descriptions, descriptions)
                 self._saved_descriptions = descriptions
+            if lessons is not None:
+                rewrite(folder.lessons, lessons)
 
         return self._indexer.start(save)
 

@@ -58,7 +58,7 @@ class Folder:
                 if error.errno in _WRONG_PATH:
                     raise Refusal(path, f"cannot be used as a folder: {error.strerror}") from None
                 raise
-            self._buffered, self.index, self.descriptions = self._descriptors
+            self._buffered, self.index, self.descriptions, self.lessons = self._descriptors
             try:
                 self.blocks = self._open(format.BLOCKS_FILE, os.O_DIRECT, stack)
             except OSError as error:
@@ -80,7 +80,7 @@ class Folder:
 
     def cut_to(self, pages: int, entries: int, description_bytes: int) -> None:
         sizes = pages * PAGE, format.entry_offset(entries), description_bytes
-        for descriptor, size in zip(self._descriptors, sizes, strict=True):
+        for descriptor, size in zip(self._descriptors, (*sizes, description_bytes), strict=True):
             if os.fstat(descriptor).st_size > size:
                 os.ftruncate(descriptor, size)
 
@@ -120,10 +120,6 @@ class Folder:
                 self.index, b"".join(map(entries.__getitem__, run)), format.entry_offset(run[0])
             )
             note_progress()
-
-    def write_descriptions(self, text: bytes) -> None:
-        write_all(self.descriptions, text, 0)
-        os.ftruncate(self.descriptions, len(text))
 
     def sync(self) -> None:
         for descriptor in (*self._descriptors, self._directory):
@@ -183,6 +179,11 @@ def check_contents(path: Path) -> None:
 def mount_point(path: Path) -> Path:
     real = Path(os.path.realpath(path))
     return next(filter(os.path.ismount, (real, *real.parents)))
+
+
+def rewrite(descriptor: int, data: bytes) -> None:
+    write_all(descriptor, data, 0)
+    os.ftruncate(descriptor, len(data))
 
 
 def write_all(descriptor: int, data: bytes, offset: int) -> None:

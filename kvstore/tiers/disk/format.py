@@ -15,8 +15,8 @@ from kvstore.core.reach import ceil_div
 from kvstore.core.tenants import NO_TENANT, TENANT_BYTES, UNKNOWN_TENANT
 
 VERSION = 1
-BLOCKS_FILE, INDEX_FILE, NAMESPACES_FILE = FILES = tuple(
-    f"kvstore-v{VERSION}.{kind}" for kind in ("blocks", "index", "namespaces")
+BLOCKS_FILE, INDEX_FILE, NAMESPACES_FILE, POLICY_FILE = FILES = tuple(
+    f"kvstore-v{VERSION}.{kind}" for kind in ("blocks", "index", "namespaces", "policy")
 )
 FILE_OF_ANY_VERSION = re.compile(r"kvstore-v(\d+)\.\w+")
 

@@ -36,6 +36,7 @@ class Recovered:
     space: Space
     written_by_hour: dict[int, int]
     namespaces: list[Namespace]
+    lessons: bytes
     # These have a value for every entry.
     tag: memoryview
     parent: memoryview
@@ -55,6 +56,7 @@ def recover(folder: Folder, layout: Layout, note_progress: Callable[[], None]) -
         Space(layout),
         format.unpack_header(os.pread(folder.index, format.HEADER_BYTES, 0)),
         format.unpack_descriptions(os.pread(folder.descriptions, layout.description_bytes, 0)),
+        os.pread(folder.lessons, layout.description_bytes, 0),
         tag=column(layout.entries),
         parent=column(layout.entries),
         used_at=column(layout.entries),

@@ -91,6 +91,14 @@ class DiskTier:
         """Not a copy: it changes whenever the event loop has a turn."""
         return self._contents.bytes_by_tenant
 
+    async def stored_lessons(self) -> list[bytes]:
+        await self._wait_for_indexes()
+        return [each.found_lessons for each in self._drives if each.found_lessons]
+
+    def store_lessons(self, packed: bytes) -> None:
+        for drive in self._drives:
+            drive.new_lessons = packed
+
     def holds(self, namespace: Namespace, keys: Sequence[bytes]) -> list[bool]:
         return list(map(bool, self._find(namespace, keys)))
 

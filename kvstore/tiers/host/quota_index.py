@@ -100,12 +100,6 @@ class QuotaIndex(Index):
             if self._excess(tenant) > 0:
                 self._over[tenant] = None
 
-    def record_request(
-        self, table: Table, keys: list[bytes], passed: int = 0, tenant: bytes = NO_TENANT
-    ) -> None:
-        self._by_tenant.requester = tenant
-        super().record_request(table, keys, passed, tenant)
-
     def evict_for_reuse(
         self, size: int, most: int, tenant: bytes = NO_TENANT, suits: Suits | None = None
     ) -> list[Block]:

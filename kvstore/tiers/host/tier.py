@@ -2,14 +2,15 @@
 
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
 from kvstore.core.arena import create_arena, locate_arena, map_arena
 from kvstore.core.extents import Extents
-from kvstore.core.index import Block, Index, Table
+from kvstore.core.index import Block, Index, Suits, Table
 from kvstore.core.namespace import Namespace
 from kvstore.core.policy.advised import Advised
 from kvstore.core.policy.choice import POLICIES
@@ -26,6 +27,7 @@ _PATIENCE = 2
 _MAX_SEARCHED = 1 << 16
 # For the same reason, a batch ends once this many of its slots have had to be found one by one.
 _MAX_SINGLY = 128
+_MAX_DEAD_ENDS = 256
 
 
 class HostTier:
@@ -36,6 +38,7 @@ class HostTier:
         policy: str = "default",
         quotas: Quotas | None = None,
         numa_nodes: Sequence[int] = (),
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.size = size
         self.descriptor = create_arena(size, numa_nodes)
@@ -45,15 +48,18 @@ class HostTier:
         self._extents = Extents(size)
         self._places = Places()
         self._hidden: Counter[bytes] = Counter()
+        # The last keys of saves that were lately turned away. What follows one could never hit.
+        self._dead_ends: deque[tuple[str, bytes | None]] = deque(maxlen=_MAX_DEAD_ENDS)
         # Where the last search for a run gave up, if it did.
         self._search_from: int | None = None
         self._by_quota: QuotaIndex | None = None
+        make_policy = partial(POLICIES[policy], clock)
         if quotas:
-            self._by_quota = QuotaIndex(POLICIES[policy], size, quotas, time.monotonic, self._free)
+            self._by_quota = QuotaIndex(make_policy, size, quotas, clock, self._free)
             self.policy: Advised = self._by_quota.policy
             self.index: Index = self._by_quota
         else:
-            self.policy = Advised(POLICIES[policy](), size, time.monotonic)
+            self.policy = Advised(make_policy(), size, clock)
             self.index = Index(self.policy, self._free)
         self.tables: dict[Namespace, Table] = {}
         self.namespaces: dict[str, Namespace] = {}
@@ -132,6 +138,34 @@ class HostTier:
                 break
             singly += len(offsets) <= 1
         return blocks
+
+    def reserve_if_worth(
+        self, namespace: Namespace, keys: Sequence[bytes], tenant: bytes
+    ) -> tuple[list[Block], bool]:
+        """Slots for the first of these keys, and whether the policy has turned the next away."""
+        if self.sealed or self._by_quota:
+            return [], False
+        size, scope = namespace.slot_bytes, self.table(namespace).number
+        offsets, is_turned_away = self._extents.take_many(size, len(keys)), False
+        blocks, rest = self._create(offsets, size, tenant) if offsets else [], keys[len(offsets) :]
+        next_key, turns_away = iter(rest).__next__, self.policy.turns_away
+
+        def is_worth_less(victim: Block) -> bool:
+            nonlocal is_turned_away
+            is_turned_away = turns_away(victim, scope, next_key())
+            return not is_turned_away
+
+        if rest and (offsets := self._reuse(size, len(rest), tenant, is_worth_less)):
+            blocks += self._create(offsets, size, tenant)
+        return blocks, is_turned_away
+
+    def note_turned_away(self, namespace: Namespace, keys: Sequence[bytes]) -> None:
+        self._stats.host["evicted_blocks"] += len(keys)
+        self._dead_ends.append((namespace.id, keys[-1]))
+
+    def is_dead_end(self, namespace: Namespace, key: bytes | None) -> bool:
+        is_absent = key is not None and key not in self.table(namespace).blocks
+        return is_absent and (namespace.id, key) in self._dead_ends
 
     def reserve(
         self, namespace: Namespace, spare_ancestors: bool = False, tenant: bytes = NO_TENANT
@@ -222,13 +256,13 @@ class HostTier:
         self._places.add(blocks, size)
         return blocks
 
-    def _reuse(self, size: int, most: int, tenant: bytes) -> list[int]:
+    def _reuse(self, size: int, most: int, tenant: bytes, may_go: Suits = bool) -> list[int]:
         """The offsets of victims of this size. They need not pass through the free space."""
         touches_hole = self._extents.touches_hole
 
         def suits(victim: Block) -> bool:
             """One beside a hole must join it, so that small holes add up to a slot in time."""
-            return victim.size == size and not touches_hole(victim.slot, size)
+            return victim.size == size and not touches_hole(victim.slot, size) and may_go(victim)
 
         victims = self.index.evict_for_reuse(size, most, tenant, suits)
         self._stats.host["evicted_blocks"] += len(victims)

@@ -13,12 +13,14 @@ class Hints:
         self._by_last_key: dict[bytes, AdvisedChain] = {}
         self._lapses: list[tuple[float, bytes]] = []
 
-    def note_request(self, keys: list[bytes], now: float) -> None:
+    def end_lapsed(self, now: float) -> None:
         while self._lapses and self._lapses[0][0] <= now:
             _, key = heapq.heappop(self._lapses)
             chain = self._by_last_key.get(key)
             if chain and chain.given + chain.advice.lifetime <= now:
                 self._policy.withdraw(self._by_last_key.pop(key))
+
+    def end_returned(self, keys: list[bytes]) -> None:
         for key in filter(self._by_last_key.__contains__, keys):
             self._policy.withdraw(self._by_last_key.pop(key))
 

@@ -86,7 +86,7 @@ def tie_ids_to_prefixes(requests: Sequence[Request], kind: str | None, notes: li
     """KV depends on all the tokens before it, so equal blocks after other prefixes are no hit."""
     layouts = {each.layout for each in requests}
     if not kind:
-        # A recording has the service's own keys, and starts where the engine's cache ended.
+        # A recording has the service's own keys, and an older engine's lack their start.
         doubtful = [each for each in requests if each.layout in (Layout.MOONCAKE, Layout.AGENT)]
         kind = "block" if Layout.BAILIAN in layouts else _id_kind(doubtful, notes)
     if kind == "block":

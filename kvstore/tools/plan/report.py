@@ -6,7 +6,7 @@ from typing import Any
 
 from kvstore.tools.plan.fleet import Fleet
 from kvstore.tools.plan.load import disk_load, redis_load, times_of
-from kvstore.tools.plan.replay import NAMES, replay, replay_with_hints
+from kvstore.tools.plan.replay import NAMES, replay
 from kvstore.tools.plan.trace import Trace
 
 # The fields of a result that count hits below host memory too.
@@ -33,7 +33,8 @@ def make_plan(
         nonlocal done
         hits = [0] * len(trace.chains)
         for node in range(min(nodes, len(hits))):
-            for turn, hit in enumerate(_replay_node(trace, policy, capacity, node, nodes)):
+            its = slice(node, None, nodes)
+            for turn, hit in enumerate(_replay_node(trace, policy, capacity, fleet, its)):
                 hits[node + turn * nodes], done = hit, done + 1
                 if done % 500 == 0 or done == total:
                     update(done, total)
@@ -84,13 +85,14 @@ def make_plan(
     }
 
 
-def _replay_node(trace: Trace, policy: str, capacity: int, node: int, nodes: int) -> Iterator[int]:
+def _replay_node(
+    trace: Trace, policy: str, capacity: int, fleet: Fleet, its: slice
+) -> Iterator[int]:
     """Only the default policy is given hints, so that LRU stays a plain baseline."""
-    its = slice(node, None, nodes)
-    chains, advice = trace.chains[its], trace.advice[its]
-    if policy == "default" and any(advice):
-        return replay_with_hints(policy, chains, capacity, trace.seconds[its], advice)
-    return replay(policy, chains, capacity)
+    advice = trace.advice[its] if policy == "default" else ()
+    has_lower_tier = bool(fleet.disk_bytes or fleet.redis_blocks)
+    seconds = times_of(trace) or range(len(trace.runs))
+    return replay(policy, trace.runs[its], capacity, seconds[its], advice, has_lower_tier)
 
 
 def _rate(trace: Trace, hits: Sequence[int]) -> float:

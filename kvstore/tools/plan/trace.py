@@ -14,6 +14,7 @@ from kvstore.tools.plan import doubts, hashed, meanings
 from kvstore.tools.plan.chats import Prompts, request_body
 from kvstore.tools.plan.records import Fields, read_records
 from kvstore.tools.plan.request import Layout, Request
+from kvstore.tools.plan.runs import Runs, as_runs
 
 # Rotation adds a number or a date.
 _TRACE_NAME = re.compile(r"\.(nd)?jsonl?([-.][-\d]+)?(\.gz)?$", re.IGNORECASE)
@@ -49,6 +50,10 @@ class Trace:
     @cached_property
     def num_blocks(self) -> int:
         return sum(map(len, self.chains))
+
+    @cached_property
+    def runs(self) -> list[Runs]:
+        return as_runs(self.chains)
 
     @cached_property
     def distinct_blocks(self) -> int:
