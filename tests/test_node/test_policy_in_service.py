@@ -99,4 +99,4 @@ def test_what_was_learned_outlives_a_restart(start_service, open_store, scratch,
     service.start()
     assert first >= 9
     assert run() == (first if damaged else 2 * first)
-    assert ("cannot be read" in service.log()) == damaged
+    assert ("cannot be read" in service.log) == damaged
