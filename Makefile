@@ -1,14 +1,13 @@
-PYTHON ?= python3
 BIN := .venv/bin
 RELEASED_PROTO := tests/data/released_proto.binpb
-export PATH := $(PATH):$(CURDIR)/.tools/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
 # Tests start hundreds of services, and each would compile the whole package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu gpu-kit test-vllm test-deploy test-oldest soak lint proto snapshot redis
 .PHONY: bench bench-peers bench-scaling bench-fleets bench-policy bench-quantized bench-vllm
 .PHONY: bench-quotas test-sglang bench-sglang bench-agents bench-disk bench-quantized-vllm
-.PHONY: bench-lookups bench-redis-memory
+.PHONY: bench-lookups bench-redis-memory always
 
 demo: .venv/ready
 	@$(BIN)/kvstore demo $(ARGS)
@@ -37,7 +36,7 @@ test-gpu: .venv/ready redis
 	$(BIN)/python scripts/gpu/check.py gpu-results --no-kit $(ARGS)
 
 gpu-kit:
-	@$(PYTHON) scripts/gpu/kit.py
+	@$(or $(PYTHON),python3) scripts/gpu/kit.py
 
 test-oldest: redis
 	scripts/oldest-python -m pytest $(ARGS)
@@ -110,9 +109,7 @@ snapshot: .venv/ready
 redis:
 	@scripts/install-tool redis-server
 
-.venv/ready: pyproject.toml requirements/dev.txt
-	@echo "Installing pinned packages into .venv/"
-	@$(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet -r requirements/dev.txt
-	@$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+# Naming a Python or a build of torch installs again, since .venv/ may have another.
+.venv/ready: pyproject.toml requirements/dev.txt $(if $(PYTHON)$(TORCH),always)
+	@scripts/install-venv
 	@touch $@

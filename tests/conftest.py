@@ -12,7 +12,7 @@ from support.blocks import SPEC
 from support.proxy import Proxy
 from support.servers import RedisServer, Service
 
-os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
+os.environ["PATH"] = f"{Path(__file__).parents[1] / '.tools/bin'}{os.pathsep}{os.environ['PATH']}"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Tests run side by side, and torch's threads spin while they wait for each other.
 torch.set_num_threads(1)

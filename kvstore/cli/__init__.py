@@ -13,25 +13,25 @@ from kvstore.core.version import __version__
 # Name: (module, summary). The summaries are here so that --help imports nothing.
 _COMMANDS = {
     "serve": ("serve", "Run the node service."),
-    "status": ("status", "Show use, what the cache saves, engines and health."),
-    "top": ("status", "Show the same live, with throughput."),
-    "namespaces": ("namespaces", "List the namespaces in every tier."),
+    "status": ("status", "Show hit rates, memory use, engines and health."),
+    "top": ("status", "Watch hit rates and throughput live."),
+    "namespaces": ("namespaces", "List what is cached, by model and KV layout."),
     "lookup": ("prompts", "Count a prompt's stored blocks."),
-    "prefetch": ("prompts", "Bring a prompt's blocks to the host or the device."),
+    "prefetch": ("prompts", "Load a prompt's blocks into host memory or an engine's GPU."),
     "why": ("prompts", "Explain why a prompt missed."),
     "pin": ("pins", "Keep a prompt in host memory for a time."),
     "unpin": ("pins", "End a pin."),
-    "clear": ("clear", "Forget blocks, by namespace and tier."),
+    "clear": ("clear", "Delete cached blocks, by namespace and tier."),
     "erase": ("tenants", "Remove a tenant's blocks from Redis and from every node."),
-    "tenant": ("tenants", "Print the id of the tenant with a salt."),
+    "tenant": ("tenants", "Print the tenant id for a cache salt."),
     "mode": ("manage", "Set the cache on, read-only or off."),
     "weights": ("manage", "Name an engine's new weights, so that it shares blocks again."),
     "verify": ("manage", "Check the checksums on disk and in Redis."),
     "doctor": ("doctor", "Check the settings, the memory limit, the disk and Redis."),
-    "calibrate": ("calibrate", "Measure a model's KV scales on sample text."),
+    "calibrate": ("calibrate", "Measure a model's KV scales, for storing KV in 8 bits."),
     "plan": ("plan", "Size host memory, the disk and Redis from a trace."),
     "demo": ("try_out", "Watch a real model reuse its KV from a disk and from Redis."),
-    "bench": ("try_out", "Measure each path beside its physical limit."),
+    "bench": ("try_out", "Time saves, loads and lookups on this machine."),
 }
 
 
@@ -54,7 +54,10 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="kvstore")
 def cli() -> None:
-    """A tiered KV cache for LLM inference."""
+    """A tiered KV cache for LLM inference.
+
+    `serve` runs it on a machine, and most other commands talk to that service.
+    """
 
 
 def main() -> None:

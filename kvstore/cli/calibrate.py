@@ -16,15 +16,29 @@ from kvstore.core.text import read_text
 @click.command(context_settings={"show_default": True})
 @click.argument("model")
 @click.argument("text_file")
-@click.option("-o", "--output", type=Path, default="scales.safetensors", metavar="FILE")
+@click.option(
+    "-o",
+    "--output",
+    type=Path,
+    default="scales.safetensors",
+    metavar="FILE",
+    help="The scale file to write.",
+)
 @click.option(
     "--dtype",
     type=click.Choice(["int8", "fp8", "fp8_e4m3", "fp8_e5m2"], case_sensitive=False),
     default="int8",
-    help="Whose quality is reported. The file serves them all.",
+    help="The dtype to report quality for. One scale file serves all of them.",
 )
-@click.option("--max-tokens", type=click.IntRange(256), default=16384, help="Of the text.")
-@click.option("--context", type=click.IntRange(16), default=2048, help="Tokens in one prompt.")
+@click.option(
+    "--max-tokens", type=click.IntRange(256), default=16384, help="How much of the text to read."
+)
+@click.option(
+    "--context",
+    type=click.IntRange(16),
+    default=2048,
+    help="The text is cut into prompts of this many tokens.",
+)
 @device_option
 @json_option
 def calibrate(

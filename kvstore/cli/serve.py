@@ -1,12 +1,27 @@
 """`serve`, with a flag for each of the service's settings."""
 
 from collections.abc import Callable
-from typing import Any
+from itertools import chain
+from typing import Any, get_args
 
 import click
+from pydantic.fields import FieldInfo
 
+from kvstore.cli.output import format_duration
 from kvstore.config import CacheConfig, settings_of
+from kvstore.core.text import format_size, parse_duration, parse_size
 from kvstore.server import main as server
+
+
+_METAVARS = {"_file": "FILE", "_path": "DIR", "_url": "URL", "listen": "ADDRESS"}
+
+
+def _metavar(name: str, field: FieldInfo) -> str:
+    optional = (getattr(each, "__metadata__", ()) for each in get_args(field.annotation))
+    parsers = {getattr(each, "func", None) for each in chain(field.metadata, *optional)}
+    if parsers & {parse_size, parse_duration}:
+        return "SIZE" if parse_size in parsers else "TIME"
+    return next((shown for end, shown in _METAVARS.items() if name.endswith(end)), "VALUE")
 
 
 def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -14,10 +29,12 @@ def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
         field = CacheConfig.model_fields[name]
         text = str(field.description).replace("`", "")
         repeats = field.default in ((), {})
+        metavar = _metavar(name, field)
         if not repeats and field.default not in (None, False):
-            text += f" [default: {field.default}]"
+            shown = {"SIZE": format_size, "TIME": format_duration}.get(metavar, str)
+            text += f" [default: {shown(field.default)}]"
         kind: dict[str, Any] = (
-            {"is_flag": True} if field.annotation is bool else {"metavar": "VALUE"}
+            {"is_flag": True} if field.annotation is bool else {"metavar": metavar}
         )
         flag = "--" + name.replace("_", "-")
         option = click.option(flag, default=None, multiple=repeats, help=text, **kind)
@@ -29,7 +46,10 @@ def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--config", "path", metavar="FILE", help="A YAML file of settings.")
 @_setting_flags
 def serve(path: str | None, **flags: Any) -> None:
-    """Run the node service. Flags override KVSTORE_* variables, which override the file."""
+    """Run the node service. Flags override KVSTORE_* variables, which override the file.
+
+    A SIZE is written like 64GiB, and a TIME like 500ms, 10m or 1d.
+    """
     given = {name: value for name, value in flags.items() if value != ()}
     server.serve(CacheConfig.load(path, **given))
     server.leave(0)

@@ -10,7 +10,9 @@ from kvstore.cli.output import console, json_option, line, progress_bar, report,
 from kvstore.core.text import parse_size, read_text
 
 _redis_url = click.option(
-    "--redis-url", metavar="URL", help="Your own Redis. Otherwise one is started, if there is one."
+    "--redis-url",
+    metavar="URL",
+    help="Your own Redis. By default, a temporary one is started if redis-server is on PATH.",
 )
 device_option = click.option(
     "--device", default="auto", show_default=True, help="cpu, cuda or cuda:N."
@@ -18,7 +20,12 @@ device_option = click.option(
 
 
 @click.command()
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
+@click.option(
+    "--model",
+    default="HuggingFaceTB/SmolLM2-135M-Instruct",
+    show_default=True,
+    help="A Hugging Face model's name or folder.",
+)
 @click.option("--prompt-file", metavar="FILE", help="A document of your own.")
 @click.option("--question", help="What to ask about it.")
 @_redis_url
@@ -68,14 +75,28 @@ def demo(as_json: bool, prompt_file: str | None, **options: Any) -> None:
 
 
 @click.command()
-@click.option("--size", default="512MiB", show_default=True, help="KV moved in each round.")
-@click.option("--block-bytes", default="2MiB", show_default=True, help="A multiple of 256KiB.")
-@click.option("--rounds", type=click.IntRange(1), default=7, show_default=True)
+@click.option(
+    "--size", metavar="SIZE", default="512MiB", show_default=True, help="KV moved in each round."
+)
+@click.option(
+    "--block-bytes",
+    metavar="SIZE",
+    default="2MiB",
+    show_default=True,
+    help="The size of one block: a multiple of 256KiB.",
+)
+@click.option(
+    "--rounds",
+    type=click.IntRange(1),
+    default=7,
+    show_default=True,
+    help="How often each path is timed.",
+)
 @_redis_url
 @device_option
 @json_option
 def bench(as_json: bool, size: str, block_bytes: str, **options: Any) -> None:
-    """Measure each path beside its physical limit, in turns, with the bytes verified."""
+    """Time saves, loads and lookups beside their limits, such as a memcpy or a bare socket."""
     require("torch", "torch", "numpy")
     from kvstore.tools.bench.paths import run_bench
 
@@ -112,12 +133,9 @@ def _copy_summary(result: dict[str, Any]) -> list[str]:
         f" changes by {matmul['slowdown']:+.1%}."
     ]
     if gpu := result["gpu"]:
-        targets = result["gpu_targets"]
         lines += [
             f"On this {gpu}, saves reach {ratios['device_to_host']:.2f}x a pinned cudaMemcpy and"
             f" loads {ratios['host_to_device']:.2f}x.",
-            f"The targets are under {targets['matmul_slowdown']:+.0%}, and"
-            f" {targets['copy_ratio']}x each way.",
         ]
     return lines
 

@@ -135,7 +135,7 @@ class Attachment:
                 self._closing.wait(_REFUSED_SECONDS)
             else:
                 if self._problem:
-                    log.warning("attached to the service at %s again", self.address)
+                    log.warning("now attached to the service at %s", self.address)
                 self._problem = ""
             self._closing.wait(_BEAT_SECONDS)
 

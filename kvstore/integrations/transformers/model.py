@@ -193,7 +193,8 @@ class CachedModel:
         self.finish_reasons = [reason for _, reason in ends]
         parts.trim_windows(cache)
         if call.config.return_dict_in_generate and not call.config.use_cache:
-            return replace(output, cache=None)
+            name = "cache" if "cache" in output else "past_key_values"  # By the release.
+            return replace(output, **{name: None})
         return output
 
     def _fetch(

@@ -16,11 +16,17 @@ from kvstore.integrations.transformers.static_layer import StaticKVLayer
 _KINDS: dict[type, tuple[bool, bool]] = {
     cache_utils.DynamicLayer: (True, False),
     cache_utils.DynamicSlidingWindowLayer: (True, False),
-    cache_utils.DynamicCompressedLayer: (True, False),
-    cache_utils.LinearAttentionLayer: (False, True),
-    cache_utils.LinearAttentionAndFullAttentionLayer: (True, True),
-    cache_utils.DummyLayer: (False, False),
 }
+# vLLM and SGLang hold transformers to earlier releases, whose other layers are laid out otherwise.
+_IS_CURRENT = hasattr(cache_utils, "DynamicCompressedLayer")
+EmptyLayer: Any = cache_utils.DummyLayer if _IS_CURRENT else cache_utils.DynamicLayer
+if _IS_CURRENT:
+    _KINDS |= {
+        cache_utils.DynamicCompressedLayer: (True, False),
+        cache_utils.LinearAttentionLayer: (False, True),
+        cache_utils.LinearAttentionAndFullAttentionLayer: (True, True),
+        cache_utils.DummyLayer: (False, False),
+    }
 _PROBE = [1, 2, 3, 4, 5]
 
 
@@ -111,6 +117,7 @@ def find_parts(model: Any) -> Samples:
         if type(layer) not in _KINDS:
             raise ValueError(
                 f"layer {number} of {name} has a {type(layer).__name__}, which kvstore cannot store"
+                + ("" if _IS_CURRENT else " before transformers 5.27")
             )
     feed(model, cache, _PROBE, 0)
     found: dict[Part, dict[str, torch.Tensor]] = {}

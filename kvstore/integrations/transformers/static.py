@@ -4,14 +4,14 @@ from os import PathLike
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, DummyLayer
+from transformers.cache_utils import Cache
 
 from kvstore.config import CacheConfig
 from kvstore.core.dtypes import CODES, DTYPES, cache_dtype_name
 from kvstore.core.errors import ConfigError
 from kvstore.engine.offload import Offload
 from kvstore.engine.scales import Scales
-from kvstore.integrations.transformers.parts import KV, describe, find_parts
+from kvstore.integrations.transformers.parts import KV, EmptyLayer, describe, find_parts
 from kvstore.integrations.transformers.static_layer import StaticKVLayer, allocate
 
 _DTYPES = ("auto", "float32", "float16", "bfloat16", *CODES)
@@ -42,7 +42,7 @@ class StaticKVCache(Cache):
         spec = describe(model, samples, revision="any")
         self.kv_cache_dtype: str = spec.dtype if name == "auto" else name
         self._model, self._rows = model, max_batch_size
-        layers: list[Any] = [DummyLayer() for _ in range(spec.num_layers)]
+        layers: list[Any] = [EmptyLayer() for _ in range(spec.num_layers)]
         # What tells these codes from others of their dtype, in a namespace.
         self._scales = {"kv_scales": "computed"} if calculate_kv_scales else {}
         fixed: dict[int, Any] = {part.layer: (None, None) for part in samples}

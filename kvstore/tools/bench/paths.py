@@ -22,8 +22,6 @@ _VALUE_BYTES = 2 << 20
 _SMALL_IN_FLIGHT = (8, 32, 64)
 _IN_FLIGHT = (2, 4, 8)
 # A GPU should reach this share of a pinned cudaMemcpy each way, and lose less than this to saves.
-_GPU_COPY_TARGET = 0.9
-_GPU_SLOWDOWN_TARGET = 0.02
 
 
 def run_bench(
@@ -62,7 +60,6 @@ def run_bench(
                 results += measure(group, rounds, update)
         with progress_bar(f"{'matmul':16}", "rounds") as update:
             matmul = MatmulBesideSaves(rig, size).measure(rounds, update)
-    targets = {"copy_ratio": _GPU_COPY_TARGET, "matmul_slowdown": _GPU_SLOWDOWN_TARGET}
     return {
         "size_bytes": size,
         "block_bytes": block_bytes,
@@ -76,7 +73,6 @@ def run_bench(
         },
         "matmul_beside_saves": matmul,
         "gpu": torch.cuda.get_device_name(used) if used.type == "cuda" else None,
-        "gpu_targets": targets,
     }
 
 
