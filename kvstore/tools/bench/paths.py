@@ -21,7 +21,6 @@ _VALUE_BYTES = 2 << 20
 # How many values the bare socket is tried with in flight, for small values and for large ones.
 _SMALL_IN_FLIGHT = (8, 32, 64)
 _IN_FLIGHT = (2, 4, 8)
-# A GPU should reach this share of a pinned cudaMemcpy each way, and lose less than this to saves.
 
 
 def run_bench(
