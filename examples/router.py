@@ -48,7 +48,10 @@ class Service:
         # A service cannot see its engines' queues, so its running fetches stand for their load.
         load = (await self.client.status())["prefetches"]["running"]
         engines = await self.client.engines()
-        if not (names := [each.name for each in engines if each.model == request["model"]]):
+        names = [
+            each.name for each in engines if request["model"] in (each.model, *each.model_names)
+        ]
+        if not names:
             raise ValueError(f"its engines run {sorted({each.model for each in engines})}")
         return [
             asdict(await self.client.lookup(request["prompt"], engine=name, timeout=LOOKUP_TIMEOUT))
