@@ -17,15 +17,15 @@ _COMMANDS = {
     "top": ("status", "Watch hit rates and throughput live."),
     "namespaces": ("namespaces", "List what is cached, by model and KV layout."),
     "lookup": ("prompts", "Count a prompt's stored blocks."),
-    "prefetch": ("prompts", "Load a prompt's blocks into host memory or an engine's GPU."),
+    "prefetch": ("prompts", "Load a prompt's blocks into host memory or a GPU."),
     "why": ("prompts", "Explain why a prompt missed."),
     "pin": ("pins", "Keep a prompt in host memory for a time."),
-    "unpin": ("pins", "End a pin."),
+    "unpin": ("pins", "Release a pinned prompt."),
     "clear": ("clear", "Delete cached blocks, by namespace and tier."),
     "erase": ("tenants", "Remove a tenant's blocks from Redis and from every node."),
     "tenant": ("tenants", "Print the tenant id for a cache salt."),
-    "mode": ("manage", "Set the cache on, read-only or off."),
-    "weights": ("manage", "Name an engine's new weights, so that it shares blocks again."),
+    "mode": ("manage", "Turn the cache on or off, or make it read-only."),
+    "weights": ("manage", "Name an engine's new weights, so it shares blocks again."),
     "verify": ("manage", "Check the checksums on disk and in Redis."),
     "doctor": ("doctor", "Check the settings, the memory limit, the disk and Redis."),
     "calibrate": ("calibrate", "Measure a model's KV scales, for storing KV in 8 bits."),
@@ -56,7 +56,8 @@ class _Commands(click.Group):
 def cli() -> None:
     """A tiered KV cache for LLM inference.
 
-    `serve` runs it on a machine, and most other commands talk to that service.
+    Start the service on a machine with `kvstore serve`. Most other commands talk to that service.
+    `kvstore COMMAND --help` lists a command's options.
     """
 
 

@@ -31,13 +31,18 @@ from kvstore.core.text import read_text
     help="The dtype to report quality for. One scale file serves all of them.",
 )
 @click.option(
-    "--max-tokens", type=click.IntRange(256), default=16384, help="How much of the text to read."
+    "--max-tokens",
+    type=click.IntRange(256),
+    default=16384,
+    metavar="N",
+    help="Use at most this many tokens of the text.",
 )
 @click.option(
     "--context",
     type=click.IntRange(16),
     default=2048,
-    help="The text is cut into prompts of this many tokens.",
+    metavar="N",
+    help="Split the text into prompts of this many tokens.",
 )
 @device_option
 @json_option
@@ -51,7 +56,11 @@ def calibrate(
     device: str,
     as_json: bool,
 ) -> None:
-    """Run MODEL over TEXT_FILE, write its KV scales, and report their quality on held-back text."""
+    """Measure a model's KV scales, for storing KV in 8 bits.
+
+    MODEL is a Hugging Face model's name or folder. TEXT_FILE is plain text that resembles your
+    prompts. Part of the text is held back, to report how much quality the scales cost.
+    """
     text, device = read_text(text_file), CacheConfig(device=device).device
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text_file} is empty, or is not plain text")
@@ -100,12 +109,14 @@ def calibrate(
 def _check_output(path: Path) -> None:
     """Fails before the slow work starts, and refuses to overwrite anything but a scale file."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise ValueError(f"cannot write {path}: name a file in a folder that can be written")
+        raise ValueError(f"cannot write {path}: give --output a file in a writable folder")
     if path.is_file():
         with path.open("rb") as existing:
             start = existing.read(1 << 16)
         if start and b'"kvstore-scales"' not in start:
-            raise ValueError(f"{path} exists and is no scale file: remove it, or name another")
+            raise ValueError(
+                f"{path} exists and is not a scale file: remove it, or change --output"
+            )
 
 
 def _load(name: str, device_name: str) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ import click
 from kvstore.cli.fleet import Answer, Fleet, Node, NotHereError, ask, predates_fleets
 from kvstore.cli.fleet_report import node_table, replies, report_nodes
 from kvstore.cli.options import with_fleet
-from kvstore.cli.output import complain, report
+from kvstore.cli.output import complain, count_of, report
 from kvstore.client.admin_client import AdminClient, Reply
 from kvstore.client.blocking import on_new_thread
 from kvstore.core.errors import AccessError, NotFoundError, UnavailableError
@@ -34,16 +34,19 @@ _PATIENCE = 3.0
 
 
 @click.command()
-@click.option("--namespace", metavar="ID", help="One namespace.")
-@click.option("--all", "everything", is_flag=True, help="Every namespace.")
+@click.option(
+    "--namespace", metavar="ID", help="Clear this namespace. `kvstore namespaces` lists the ids."
+)
+@click.option("--all", "everything", is_flag=True, help="Clear every namespace.")
 @click.option(
     "--tier",
     "tiers",
     type=click.Choice(TIERS),
     multiple=True,
-    help="May be repeated. Defaults to device, host and disk: other machines share Redis.",
+    help="A tier to clear. May be repeated. Defaults to device, host and disk. Redis (remote) is"
+    " cleared only if you name it, because other machines share it.",
 )
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 @with_fleet
 def clear(
     fleet: Fleet,
@@ -53,10 +56,10 @@ def clear(
     tiers: tuple[str, ...],
     yes: bool,
 ) -> None:
-    """Forget blocks. No Redis key is touched that is not ours.
+    """Delete cached blocks. In Redis, only kvstore's own keys are deleted.
 
-    Several nodes are read-only while Redis and their own tiers are cleared together. Exits with 1
-    if a node or an engine could not be reached.
+    If you clear Redis and another tier on several nodes, the nodes are read-only until the command
+    ends. Exits with 1 if a node or an engine could not be reached.
     """
     if everything == bool(namespace):
         raise click.UsageError("give --namespace ID or --all")
@@ -84,20 +87,32 @@ def _warn_of_older_services(nodes: list[Node]) -> None:
         if node.status and predates_fleets(node.status):
             for engine in node.status["engines"]:
                 if not engine["has_device_pool"]:
-                    problem = f"its release cannot clear the own cache of engine {engine['name']!r}"
-                    complain("warning", f"{node}: {problem}, so reset that in the engine")
+                    complain(
+                        "warning",
+                        f"{node}: the service is too old to clear the prefix cache of engine"
+                        f" {engine['name']!r}: reset it in the engine, or upgrade the service",
+                    )
 
 
 def _clear_one(
     client: AdminClient, namespace: str | None, tiers: Sequence[str], as_json: bool
 ) -> bool:
-    cleared = client.clear(namespace, tiers)
-    on_disk = f", {cleared['disk_blocks']} disk blocks" if "disk" in tiers else ""
+    try:
+        cleared = client.clear(namespace, tiers)
+    except ValueError as error:
+        # An older service refuses "disk" by listing the tiers that it knows.
+        if "disk" in tiers and "device, host or remote" in str(error):
+            raise ValueError(
+                "the service is too old for --tier disk: upgrade the service"
+            ) from None
+        raise
+    on_disk = f", {count_of(cleared['disk_blocks'], 'disk block')}" if "disk" in tiers else ""
     report(
         cleared,
         as_json,
-        f"cleared {cleared['device_pools']} device pools, {cleared['host_blocks']} host blocks"
-        f"{on_disk} and {cleared['remote_values']} Redis values",
+        f"cleared {count_of(cleared['device_pools'], 'device pool')},"
+        f" {count_of(cleared['host_blocks'], 'host block')}{on_disk}"
+        f" and {count_of(cleared['remote_values'], 'Redis value')}",
     )
     for engine in cleared["unreached"]:
         complain("error", f"not reached: {engine}")
@@ -125,7 +140,9 @@ def _clear_many(
         for engine in answer.reply.get("unreached", ())
     ]
     if can_come_back and done and any(answer.has_failed for answer in answers):
-        problems.append("a node that was not cleared can put its blocks back in Redis: repeat this")
+        problems.append(
+            "a node that was not cleared can put its blocks back in Redis: run this command again"
+        )
     total = [sum(reply[name] for reply in done) for name in _COUNTS]
     view = node_table(list(_COUNTS.values()), answers, lambda r: [r[n] for n in _COUNTS], total)
     try:
@@ -149,7 +166,7 @@ def _clear_again(answers: list[Answer], namespace: str | None, tiers: Sequence[s
 
 def _clear_node(namespace: str | None, tiers: Sequence[str], node: Node) -> Reply:
     if not (tiers := _tiers_of(node.status, tiers)):
-        raise NotHereError("it has no disk")
+        raise NotHereError("it has no disk tier")
     clearing, silences = on_new_thread(partial(node.client.clear, namespace, tiers)), 0
     while not wait([clearing], _PATIENCE).done:
         try:

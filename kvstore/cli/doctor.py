@@ -31,16 +31,26 @@ _COMPARED: dict[str, Callable[[Node], str]] = {
 
 
 @click.command()
-@click.option("--config", "path", metavar="FILE", help="Check this file, not a running service.")
-@click.option("--redis-url", metavar="URL", help="Check this Redis, not a running service.")
-@click.option("--host-memory", metavar="SIZE", help="Check this size, not a running service.")
+@click.option("--config", "path", metavar="FILE", help="Check the settings in this YAML file.")
+@click.option("--redis-url", metavar="URL", help="Check the Redis at this URL.")
 @click.option(
-    "--disk-path", metavar="DIR", multiple=True, help="Check this folder, not a running service."
+    "--host-memory", metavar="SIZE", help="Check that this much host memory fits the memory limit."
 )
-@click.option("--disk-size", metavar="SIZE", help="The size for --disk-path.")
+@click.option(
+    "--disk-path",
+    metavar="DIR",
+    multiple=True,
+    help="Check this folder for use as a disk tier. May be repeated.",
+)
+@click.option("--disk-size", metavar="SIZE", help="The size of the disk tier in --disk-path.")
 @with_fleet
 def doctor(fleet: Fleet, as_json: bool, path: str | None, **flags: Any) -> None:
-    """Check the settings, the memory limit, the disk and Redis. Exits with 1 on an error."""
+    """Check the settings, the memory limit, the disk and Redis, and say what to fix.
+
+    By default, this checks the running service. With --config, --redis-url, --host-memory or
+    --disk-path, it checks those settings instead and needs no service. Exits with 1 if a check
+    finds an error.
+    """
     if path or any(flags.values()):
         checks = _check_here(path, {name: value for name, value in flags.items() if value != ()})
     elif not fleet.is_one_node:
@@ -52,7 +62,7 @@ def doctor(fleet: Fleet, as_json: bool, path: str | None, **flags: Any) -> None:
         except UnavailableError as error:
             source = click.get_current_context().get_parameter_source("service")
             level = "warning" if source is ParameterSource.DEFAULT else "error"
-            advice = "Start it. The other checks used this shell's settings."
+            advice = "Start the service. The other checks used this shell's settings."
             checks = [result("service", str(error), advice, level), *_check_here(None, {})]
     rows = [[check[column] for column in _COLUMNS] for check in checks]
     report({"checks": checks}, as_json, table(_HEADINGS, rows))
@@ -110,4 +120,11 @@ def _check_here(path: str | None, flags: dict[str, Any]) -> list[dict[str, str]]
     try:
         return diagnose(CacheConfig.load(path, **flags))
     except ConfigError as error:
-        return [result("config", str(error), "Correct it, and run this again.", "error")]
+        return [
+            result(
+                "config",
+                str(error),
+                "Correct the setting, and run `kvstore doctor` again.",
+                "error",
+            )
+        ]

@@ -77,7 +77,10 @@ def _problems(answers: Sequence[Answer]) -> Iterator[RenderableType]:
         if disk["problem"]:
             yield line(f"disk        {answer.node}: {disk['problem']}", "red")
         if predates_fleets(status):
-            yield line(f"older       {answer.node} does not count prompt tokens or hints used")
+            yield line(
+                f"older       {answer.node} does not count prompt tokens or hints used:"
+                " upgrade the service"
+            )
 
 
 def _pins(statuses: Sequence[Status]) -> list[RenderableType]:
@@ -100,4 +103,8 @@ def _pins(statuses: Sequence[Status]) -> list[RenderableType]:
                 format_duration(min(pin["seconds_left"] for pin in pins)),
             )
         )
-    return ["", table(["pin", "label", "scope", "nodes", "blocks", "left"], rows)] if rows else []
+    return (
+        ["", table(["pin", "label", "scope", "nodes", "blocks", "expires in"], rows)]
+        if rows
+        else []
+    )

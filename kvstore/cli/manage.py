@@ -5,12 +5,12 @@ from collections import deque
 
 import click
 
-from kvstore.cli.fleet import Fleet, Node, NotHereError, ask, group_by
+from kvstore.cli.fleet import Fleet, Node, NotHereError, ask, group_by, predates_fleets
 from kvstore.cli.fleet_report import name_nodes, node_table, report_nodes
 from kvstore.cli.options import with_fleet
 from kvstore.cli.output import progress_bar, report
 from kvstore.client.admin_client import AdminClient, Reply
-from kvstore.core.errors import NotFoundError
+from kvstore.core.errors import ConflictError, NotFoundError
 from kvstore.core.mode import Mode
 from kvstore.core.stats import TIERS
 from kvstore.core.text import check_name, format_size
@@ -20,7 +20,11 @@ from kvstore.core.text import check_name, format_size
 @click.argument("mode", type=click.Choice([mode.value for mode in Mode]), required=False)
 @with_fleet
 def mode(fleet: Fleet, as_json: bool, mode: str | None) -> None:
-    """Show or set the mode. It holds until the service restarts."""
+    """Show or set the cache's mode.
+
+    `on` loads and saves blocks. `read-only` loads blocks but saves none. `off` makes every request
+    miss. The mode lasts until you set another or the service restarts.
+    """
 
     def get_or_set(node: Node) -> Reply:
         if mode:
@@ -47,26 +51,31 @@ def mode(fleet: Fleet, as_json: bool, mode: str | None) -> None:
 
 @click.command()
 @click.argument("name")
-@click.option("--engine", metavar="NAME", help="This engine.")
-@click.option("--model", metavar="NAME", help="Every engine here that runs this model.")
+@click.option("--engine", metavar="NAME", help="Name the weights of this engine.")
+@click.option(
+    "--model",
+    metavar="NAME",
+    help="Name the weights of every attached engine that runs this model.",
+)
 @with_fleet
 def weights(fleet: Fleet, as_json: bool, name: str, engine: str | None, model: str | None) -> None:
-    """Name the weights that a vLLM or SGLang engine has had since its last reset.
+    """Name a vLLM or SGLang engine's new weights, so that it shares blocks again.
 
-    Engines that started from the same weights and get the same NAME share blocks. Never use a
-    name for two sets of weights.
+    Run this after you update a running engine's weights. vLLM must have reset its caches first, as
+    /pause does. Engines that started from the same weights and get the same NAME share blocks.
+    Never use one name for two sets of weights.
     """
     if bool(engine) == bool(model):
         raise click.UsageError("give --engine or --model")
     check_name(name)
     if fleet.is_one_node:
-        reply = fleet.client.name_weights(name, engine or None, model or None)
+        reply = _name_weights(fleet.client, name, engine, model)
         report(reply, as_json, *(f"{each} has the weights {name}" for each in reply["engines"]))
         return
 
     def name_there(node: Node) -> Reply:
         try:
-            return node.client.name_weights(name, engine or None, model or None)
+            return _name_weights(node.client, name, engine, model)
         except NotFoundError as error:
             raise NotHereError(str(error)) from None
 
@@ -76,19 +85,26 @@ def weights(fleet: Fleet, as_json: bool, name: str, engine: str | None, model: s
 
 
 @click.command()
-@click.option("--namespace", metavar="ID", help="Only this namespace.")
-@click.option("--drop", is_flag=True, help="Delete the values that fail.")
+@click.option("--namespace", metavar="ID", help="Check only this namespace.")
+@click.option("--drop", is_flag=True, help="Delete the values that fail their checksum.")
 @click.option(
-    "--tier", "tiers", type=click.Choice(TIERS[2:]), multiple=True, help="Defaults to both."
+    "--tier",
+    "tiers",
+    type=click.Choice(TIERS[2:]),
+    multiple=True,
+    help="Check only the disk, or only Redis (remote). Defaults to both.",
 )
 @with_fleet
 def verify(
     fleet: Fleet, as_json: bool, namespace: str | None, drop: bool, tiers: tuple[str, ...]
 ) -> None:
-    """Read and check every value of ours on disk and in Redis. Exits with 1 if bad ones remain."""
+    """Read everything that kvstore has stored on disk and in Redis, and check its checksums.
+
+    Exits with 1 if a value is damaged, unless --drop deletes it.
+    """
     client = fleet.client
-    if "disk" in tiers and not _has_disk(client):  # An older service would check Redis instead.
-        raise ValueError("this service has no disk_path")
+    if "disk" in tiers:  # An older service would check Redis instead.
+        _require_disk(client.status())
     steps = client.verify(namespace, drop, tiers or TIERS[2:])
     totals = next(steps)
     if as_json:
@@ -109,5 +125,20 @@ def verify(
         sys.exit(1)
 
 
-def _has_disk(client: AdminClient) -> bool:
-    return bool(client.status()["disk_health"]["drives"])
+def _require_disk(status: Reply) -> None:
+    if not status["disk_health"]["drives"]:
+        advice = (
+            "upgrade the service and set one" if predates_fleets(status) else "drop --tier disk"
+        )
+        raise ValueError(f"this service has no disk_path: {advice}")
+
+
+def _name_weights(client: AdminClient, name: str, engine: str | None, model: str | None) -> Reply:
+    try:
+        return client.name_weights(name, engine or None, model or None)
+    except ConflictError as error:
+        if str(error).startswith("Method not "):  # gRPC's words for an unknown call.
+            raise ConflictError(
+                "the service is too old to name weights: upgrade the service"
+            ) from None
+        raise

@@ -17,12 +17,16 @@ _COLUMNS = ("id", "model", "revision", "dtype", "block", "host", "disk", "redis"
 
 @click.command()
 @click.argument("namespace", required=False)
-@click.option("--quick", is_flag=True, help="Do not go through Redis's keys for sizes and ages.")
+@click.option(
+    "--quick", is_flag=True, help="Skip the scan of Redis that measures sizes and idle times."
+)
 @with_fleet
 def namespaces(fleet: Fleet, as_json: bool, namespace: str | None, quick: bool) -> None:
-    """List the namespaces in every tier, or every field of one.
+    """List the namespaces in every tier. Give a namespace's id to see all of its fields.
 
-    `idle` is how long ago a namespace's most and least recently used values in Redis were used.
+    A namespace holds the blocks of one model and KV layout. The `block` column is the tokens in a
+    block. The `idle` column is the time since the namespace's values in Redis were last used, from
+    the most recently used value to the least.
     """
     # One node measures each Redis.
     measuring = {n.status["redis"]["url"]: n for n in reversed(fleet.nodes) if n.status}.values()
@@ -31,7 +35,7 @@ def namespaces(fleet: Fleet, as_json: bool, namespace: str | None, quick: bool) 
         reply = node.client.namespaces(not quick and (fleet.is_one_node or node in measuring))
         listed = [each for each in reply["namespaces"] if namespace in (None, each["id"])]
         if namespace and not listed:
-            raise NotHereError(f"there is no namespace {namespace!r}")
+            raise NotHereError(f"there is no namespace {namespace!r}: see `kvstore namespaces`")
         return reply | {"namespaces": listed}
 
     if fleet.is_one_node:
@@ -65,7 +69,7 @@ def _view(listings: Sequence[Reply], in_full: bool) -> list[RenderableType]:
     return [
         view,
         *["Sizes and ages in Redis are estimates, from a sample of its keys."] * is_estimate,
-        *(f"No sizes in Redis: {problem}" for problem in problems),
+        *(f"Sizes in Redis could not be measured: {problem}" for problem in problems),
     ]
 
 

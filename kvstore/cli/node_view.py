@@ -38,7 +38,9 @@ def render_node(now: Status, before: Status | None, all_tenants: bool) -> Render
         *erasure_lines([now]),
         *_disk_lines(disk),
         line(f"redis       {_health(redis)}", "red" if redis["problem"] else ""),
-        line(f"prefetches  {prefetches['running']} running, {_counts(prefetches['outcomes'])}"),
+        line(
+            f"prefetches  {prefetches['running']} running, ended: {_counts(prefetches['outcomes'])}"
+        ),
         line(f"hints       {saved.wasted} wasted" if is_old else savings.hints(saved)),
         line(
             f"writes      {format_size(writes['queued_bytes'])} queued, blocks dropped:"
@@ -61,10 +63,12 @@ def render_node(now: Status, before: Status | None, all_tenants: bool) -> Render
         for e in now["engines"]
     ]
     parts.append(
-        table(["engine", "model", "ranks", "namespaces"], engines) if engines else "no engines"
+        table(["engine", "model", "ranks", "namespaces"], engines)
+        if engines
+        else "no engines are attached"
     )
     if pins := [_pin_row(pin) for pin in now["pins"]]:
-        parts += ["", table(["pin", "label", "scope", "blocks", "size", "left"], pins)]
+        parts += ["", table(["pin", "label", "scope", "blocks", "size", "expires in"], pins)]
     return Group(*parts, *savings.tenants([(now, before)], all_tenants))
 
 
@@ -135,7 +139,7 @@ def _disk_lines(disk: Status) -> Iterator[RenderableType]:
 
 def _health(redis: Status) -> str:
     if not redis["url"]:
-        return "none"
+        return "not configured"
     state = f"up, {redis['round_trip_seconds'] * 1000:.1f} ms" if redis["healthy"] else "DOWN"
     problem = f" ({redis['problem']})" if redis["problem"] else ""
     return f"{redis['url']} {state}{problem}, {redis['checksum_failures']} checksum failures"

@@ -28,21 +28,27 @@ SERVICE_OPTIONS = [
         metavar="ADDRESS",
         type=_WholeValue(),
         multiple=True,
-        help="unix:///path or host:port. Repeat it, or give a DNS name with many addresses, for"
-        " many nodes. Defaults to where `kvstore serve` listens by default.",
+        help="The service's address: unix:///path or host:port. To reach several nodes, repeat"
+        " this or give a DNS name with several addresses. Defaults to $KVSTORE_SERVICE, or"
+        " else to the default socket of `kvstore serve`.",
     ),
     *(
         click.option(
             f"--{name}-file", envvar=f"KVSTORE_{name.upper()}_FILE", metavar="FILE", help=text
         )
         for name, text in (
-            ("token", "A bearer token. KVSTORE_TOKEN works too."),
-            ("ca", "Use TLS, and trust this CA."),
-            ("cert", "A client certificate."),
-            ("key", "Its private key."),
+            ("token", "A file with the bearer token for the service. Defaults to $KVSTORE_TOKEN."),
+            ("ca", "Connect with TLS, and trust the CA certificate in this file."),
+            ("cert", "A client certificate, for mutual TLS."),
+            ("key", "The private key of the client certificate."),
         )
     ),
-    click.option("--server-name", help="The name in its certificate, if not the address's host."),
+    click.option(
+        "--server-name",
+        metavar="NAME",
+        help="The name to expect in the service's TLS certificate. Defaults to the host in"
+        " --service.",
+    ),
     json_option,
 ]
 
@@ -58,7 +64,9 @@ def duration_option(flag: str, default: str, text: str) -> Callable[[Command], C
     )
 
 
-fetch_timeout_option = duration_option("--timeout", "30s", "How long to fetch for.")
+fetch_timeout_option = duration_option(
+    "--timeout", "30s", "How long to wait for the blocks to load."
+)
 
 
 def with_fleet(command: Command) -> Command:

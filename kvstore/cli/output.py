@@ -15,7 +15,7 @@ from rich.text import Text
 
 from kvstore.core.text import printable
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 def console(stderr: bool = False) -> Console:
@@ -81,7 +81,9 @@ def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 def require(extra: str, *packages: str) -> None:
     for package in packages:
         if find_spec(package) is None:
-            raise click.ClickException(f"this needs {package}: install kvstore's `{extra}` extra")
+            raise click.ClickException(
+                f"this command needs {package}: install kvstore's `{extra}` extra"
+            )
 
 
 @contextmanager

@@ -15,13 +15,15 @@ from kvstore.core.text import format_size
 
 
 @click.command()
-@duration_option("--ttl", "1h", "The pin's lifetime.")
-@click.option("--label", default="", metavar="TEXT", help="What `status` calls the pin.")
+@duration_option("--ttl", "1h", "How long to keep the pin, such as 30m, 12h or 30d.")
+@click.option(
+    "--label", default="", metavar="TEXT", help="A name for the pin, which `kvstore status` shows."
+)
 @click.option(
     "--fleet",
     "fleet_wide",
     is_flag=True,
-    help="Record it in Redis, so that every node holds it, also a new or restarted one.",
+    help="Record the pin in Redis, so that every node holds it, including new and restarted nodes.",
 )
 @fetch_timeout_option
 @with_prompt
@@ -36,7 +38,8 @@ def pin(
 ) -> None:
     """Keep a prompt's stored blocks in host memory for a time.
 
-    Without --fleet, the pin is on the nodes that --service names, and ends when they restart.
+    A pin computes nothing, so an engine must have served the prompt before. Without --fleet, only
+    the nodes that --service names hold the pin, and it ends when they restart.
     """
 
     def pin_on(node: Node) -> Reply:
@@ -44,8 +47,11 @@ def pin(
         # An older service would ignore both fields.
         if (fleet_wide or label) and predates_fleets(node.status or node.client.status()):
             if fleet_wide:
-                raise ConflictError("the service's release has no fleet pins: upgrade it")
-            complain("warning", f"the release at {node.address} keeps no labels")
+                raise ConflictError("the service is too old for --fleet: upgrade the service")
+            complain(
+                "warning",
+                f"--label is ignored by the older release at {node.address}: upgrade the service",
+            )
         return node.client.pin(ttl, timeout, label=label, fleet=fleet_wide, **chain)
 
     if fleet.is_one_node:
@@ -59,7 +65,7 @@ def pin(
         answers = ask(fleet.nodes, pin_on)
         size = format_size(sum(reply["pin"]["size_bytes"] for reply in replies(answers)))
         view = node_table(["pin", "blocks", "size"], answers, _row, ["", "", size])
-        lifetime = f"for {format_duration(ttl)}, or until the node restarts"
+        lifetime = f"Each pin lasts for {format_duration(ttl)}, or until its node restarts."
         report_nodes(answers, as_json, view, *[lifetime] * bool(replies(answers)))
 
 
@@ -85,7 +91,8 @@ def _describe(reply: Reply, ttl: float) -> list[str]:
     return [
         f"pin {pinned['id']}{label}: {pinned['num_blocks']} of {reply['total_blocks']} blocks"
         f" ({reply['reason']}), {format_size(pinned['size_bytes'])}, for {format_duration(ttl)}",
-        *["It is recorded in Redis, and every node of that Redis will hold it."] * pinned["fleet"],
+        *["The pin is recorded in Redis, and every node that uses it will hold the prompt."]
+        * pinned["fleet"],
     ]
 
 
@@ -93,7 +100,10 @@ def _describe(reply: Reply, ttl: float) -> list[str]:
 @click.argument("pin_id")
 @with_fleet
 def unpin(fleet: Fleet, as_json: bool, pin_id: str) -> None:
-    """End a pin. `status` lists them. Any one node can end a fleet pin on all."""
+    """Release a pinned prompt. `kvstore status` lists each PIN_ID.
+
+    Releasing a fleet pin through any one node releases it on all of them.
+    """
     if fleet.is_one_node:
         fleet.client.unpin(pin_id)
         report({"unpinned": pin_id}, as_json, f"unpinned {pin_id}")

@@ -25,7 +25,7 @@ def _each(parse: Callable[[str], int]) -> Callable[[str], list[int]]:
     def parse_each(text: str) -> list[int]:
         values = [parse(part) for part in text.split(",") if part.strip()]
         if min(values, default=0) < 1:
-            raise ValueError(f"{text!r} must be sizes over 0, with commas between")
+            raise ValueError(f"{text!r} must be a comma-separated list of sizes over 0")
         return list(dict.fromkeys(values))
 
     return parsed_by(parse_each)
@@ -33,7 +33,7 @@ def _each(parse: Callable[[str], int]) -> Callable[[str], list[int]]:
 
 def _blocks(text: str) -> int:
     if not re.fullmatch(r"[1-9][0-9_]*", text.strip()):
-        raise ValueError(f"{text.strip()!r} is no number of blocks: write them like 2000,5000")
+        raise ValueError(f"{text.strip()!r} is not a number of blocks: write a list like 2000,5000")
     return int(text)
 
 
@@ -53,54 +53,116 @@ def _link(text: str) -> float:
 
 @click.command()
 @click.argument("trace_file", metavar="TRACE...", nargs=-1, required=True)
-@click.option("--blocks", type=_each(_blocks), metavar="N,N", help="Capacities to try, in blocks.")
-@click.option("--host-memory", type=_each(parse_size), metavar="SIZE,SIZE", help="Or in bytes.")
-@click.option("--model", help="A model's name or folder, for the size of its KV.")
-@click.option("--layers", type=_COUNT, help="Or its shape: layers,")
-@click.option("--kv-heads", type=_COUNT, help="KV heads over all ranks,")
-@click.option("--head-dim", type=_COUNT, help="and the size of a head.")
-@click.option("--dtype", help="What the KV is stored as.  [default: 16 bits]")
 @click.option(
-    "--disk-size", type=parsed_by(_size), metavar="SIZE", help="Add a disk tier to each node."
+    "--blocks", type=_each(_blocks), metavar="N,N", help="Host memory capacities to try, in blocks."
+)
+@click.option(
+    "--host-memory",
+    type=_each(parse_size),
+    metavar="SIZE,SIZE",
+    help="Host memory capacities to try, as sizes such as 64GiB,128GiB.",
+)
+@click.option(
+    "--model",
+    metavar="MODEL",
+    help="A model's name or folder, from which to read the size of its KV.",
+)
+@click.option(
+    "--layers",
+    type=_COUNT,
+    metavar="N",
+    help="The model's number of layers. Give it with --kv-heads and --head-dim, instead of"
+    " --model.",
+)
+@click.option(
+    "--kv-heads", type=_COUNT, metavar="N", help="The model's number of KV heads, over all ranks."
+)
+@click.option(
+    "--head-dim", type=_COUNT, metavar="N", help="The dimension of each of the model's KV heads."
+)
+@click.option(
+    "--dtype", metavar="DTYPE", help="The dtype that KV is stored in.  [default: 16 bits]"
+)
+@click.option(
+    "--disk-size",
+    type=parsed_by(_size),
+    metavar="SIZE",
+    help="Give each node a disk tier of this size.",
 )
 @click.option(
     "--disk-write-budget",
     type=parsed_by(_size),
     metavar="SIZE",
-    help="The most that a node may write to it in 24 hours.  [default: the service's]",
+    help="The most that a node may write to its disk in 24 hours. The default is that of `kvstore"
+    " serve`.",
 )
 @click.option(
-    "--redis-memory", type=parsed_by(parse_size), metavar="SIZE", help="Add a Redis of this size."
-)
-@click.option("--nodes", type=_COUNT, default=1, help="Machines, each with that memory and disk.")
-@click.option(
-    "--node-link", type=parsed_by(_link), metavar="SPEED", help="A node's link, such as 25Gbit."
-)
-@click.option("--redis-link", type=parsed_by(_link), metavar="SPEED", help="A Redis shard's link.")
-@click.option("--block-size", type=_COUNT, help="Tokens in a block.  [default: the trace's]")
-@click.option(
-    "--time-unit", type=click.Choice(list(TIME_UNITS)), help="Of timestamps, if the plan doubts it."
+    "--redis-memory",
+    type=parsed_by(parse_size),
+    metavar="SIZE",
+    help="Add a Redis of this size (its maxmemory), which all nodes share.",
 )
 @click.option(
-    "--ids", type=click.Choice(ID_KINDS), help="What each id is a hash of, if the plan doubts it."
+    "--nodes",
+    type=_COUNT,
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="The number of nodes, each with its own host memory and disk.",
 )
-@click.option("--tokenizer", metavar="MODEL", help="For traces with text.  [default: --model]")
+@click.option(
+    "--node-link",
+    type=parsed_by(_link),
+    metavar="SPEED",
+    help="The speed of a node's network link, such as 25Gbit.",
+)
+@click.option(
+    "--redis-link",
+    type=parsed_by(_link),
+    metavar="SPEED",
+    help="The speed of a Redis shard's network link, such as 25Gbit.",
+)
+@click.option(
+    "--block-size",
+    type=_COUNT,
+    metavar="N",
+    help="The number of tokens in a block. Defaults to the trace's block size.",
+)
+@click.option(
+    "--time-unit",
+    type=click.Choice(list(TIME_UNITS)),
+    help="The unit of the trace's timestamps. Detected by default.",
+)
+@click.option(
+    "--ids",
+    type=click.Choice(ID_KINDS),
+    help="Whether each id in the trace is a hash of the whole prefix or of one block alone."
+    " Detected by default.",
+)
+@click.option(
+    "--tokenizer",
+    metavar="MODEL",
+    help="The tokenizer for traces that hold text. Defaults to --model.",
+)
 @click.option(
     "--stagger",
     type=parsed_by(parse_duration),
     default=f"{Reading.stagger:g}s",
     show_default=True,
     metavar="TIME",
-    help="Between the starts of agents' conversations.",
+    help="For agent traces: the time between the starts of two conversations.",
 )
 @click.option(
     "--open-chats",
     type=_COUNT,
     default=Reading.open_chats,
     show_default=True,
-    help="How many ShareGPT chats go on at once.",
+    metavar="N",
+    help="For ShareGPT traces: how many chats run at once.",
 )
-@click.option("--plot", metavar="FILE", help="Draw the curves, as .png, .svg or .pdf.")
+@click.option(
+    "--plot", metavar="FILE", help="Plot hit rate against capacity in this .png, .svg or .pdf file."
+)
 @json_option
 def plan(
     trace_file: tuple[str, ...],
@@ -126,7 +188,7 @@ def plan(
     if blocks and host_memory:
         raise click.UsageError("give --blocks or --host-memory, not both")
     if (node_link or redis_link) and not redis_memory:
-        raise click.UsageError("links carry Redis's traffic: give --redis-memory too")
+        raise click.UsageError("--node-link and --redis-link need --redis-memory")
     if disk_write_budget and not disk_size:
         raise click.UsageError("--disk-write-budget needs --disk-size")
     token_bytes = _token_bytes(**options)
@@ -168,12 +230,14 @@ def plan(
 
 def _token_bytes(model: str | None, dtype: str | None, **sizes: Any) -> int | None:
     if model and any(sizes.values()):
-        raise click.UsageError("give --model or a shape, not both")
+        raise click.UsageError(
+            "give either --model or --layers, --kv-heads and --head-dim, not both"
+        )
     if model:
         require("transformers", "transformers")
         return shape.from_model(model, dtype)
     if all(sizes.values()):
         return shape.from_shape(dtype=dtype, **sizes)
     if dtype or any(sizes.values()):
-        raise click.UsageError("a shape is --layers, --kv-heads and --head-dim together")
+        raise click.UsageError("give --model, or all of --layers, --kv-heads and --head-dim")
     return None

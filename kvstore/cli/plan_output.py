@@ -23,7 +23,7 @@ def describe(result: dict[str, Any], fleet: Fleet) -> Iterator[RenderableType]:
     if fleet.token_bytes:
         yield f"A token's KV takes {format_size(fleet.token_bytes)}."
     if hinted := result["hinted_requests"]:
-        yield f"The default policy is given the return_in of {hinted:,} of them."
+        yield f"{hinted:,} of the requests have a return_in, which the default policy uses."
     if fleet.nodes > 1:
         yield f"Sizes are for each of {fleet.nodes} nodes, which get the requests in turn."
     rows, lower_rows, disk_loads, redis_loads = [], [], [], []

@@ -28,27 +28,69 @@ _KINDS = ("request", "tokens", "keys", "text")
 # So that nodes that are asked at once load a tokenizer only once.
 _loading = threading.Lock()
 _PROMPT_OPTIONS = [
-    click.option("--engine", help="An attached engine. Not needed if there is only one."),
-    click.option("--model", help="The engines that run this model."),
-    click.option("--namespace", metavar="ID", help="One namespace."),
-    click.option("--request", metavar="JSON", help="A chat or completion request's body."),
-    click.option("--request-file", metavar="FILE", help="The same from a file, or - for stdin."),
-    click.option("--engine-url", metavar="URL", help="The vLLM server that renders the request."),
-    click.option("--api-key-file", metavar="FILE", help="Its API key. VLLM_API_KEY works too."),
     click.option(
-        "--tokens", metavar="IDS", help="Token ids, with commas or spaces, or /tokenize's reply."
+        "--engine",
+        metavar="NAME",
+        help="The engine that the prompt is for. Not needed if only one is attached.",
     ),
-    click.option("--tokens-file", metavar="FILE"),
-    click.option("--keys", metavar="HEX", help="Block keys, with commas or spaces."),
-    click.option("--keys-file", metavar="FILE"),
-    click.option("--text", help="Text, exactly as the engine sees it, chat template included."),
-    click.option("--text-file", metavar="FILE"),
-    click.option("--tokenizer", metavar="MODEL", help="For text. Defaults to the engine's."),
     click.option(
-        "--salt", help="The request's cache salt. With keys, the one they were made with."
+        "--model", metavar="NAME", help="The model that the prompt is for, instead of --engine."
+    ),
+    click.option(
+        "--namespace", metavar="ID", help="The namespace to look in, instead of --engine."
+    ),
+    click.option(
+        "--request",
+        metavar="JSON",
+        help="The prompt as the body of a chat or completion request. Needs --engine-url.",
+    ),
+    click.option(
+        "--request-file", metavar="FILE", help="Read --request from a file, or - for stdin."
+    ),
+    click.option(
+        "--engine-url", metavar="URL", help="The vLLM server that turns --request into tokens."
+    ),
+    click.option(
+        "--api-key-file",
+        metavar="FILE",
+        help="A file with the vLLM server's API key. Defaults to $VLLM_API_KEY.",
+    ),
+    click.option(
+        "--tokens",
+        metavar="IDS",
+        help="The prompt as token ids: separated by commas or spaces, a JSON list, or the reply"
+        " of vLLM's /tokenize.",
+    ),
+    click.option(
+        "--tokens-file", metavar="FILE", help="Read --tokens from a file, or - for stdin."
+    ),
+    click.option(
+        "--keys",
+        metavar="HEX",
+        help="The prompt as block keys in hex, separated by commas or spaces.",
+    ),
+    click.option("--keys-file", metavar="FILE", help="Read --keys from a file, or - for stdin."),
+    click.option(
+        "--text",
+        help="The prompt as text, exactly as the engine sees it, including the chat template.",
+    ),
+    click.option("--text-file", metavar="FILE", help="Read --text from a file, or - for stdin."),
+    click.option(
+        "--tokenizer",
+        metavar="MODEL",
+        help="The name or folder of the tokenizer for --text. Defaults to the engine's.",
+    ),
+    click.option(
+        "--salt",
+        help="The request's cache salt. With --keys, the salt that the keys were made with.",
     ),
     salt_file_option,
-    click.option("--lora", nargs=2, metavar="NAME PATH", help="The request's adapter."),
+    click.option(
+        "--lora",
+        nargs=2,
+        metavar="NAME PATH",
+        help="The name and path of the request's LoRA adapter.",
+    ),
 ]
 
 
@@ -128,7 +170,8 @@ def _read_prompt(options: dict[str, Any]) -> tuple[str, str]:
             )
     if len(given) != 1:
         raise click.UsageError(
-            "give one of --request, --tokens, --keys and --text, or its -file form"
+            "give one of --request, --tokens, --keys or --text as the prompt, or read it from a"
+            " file with an option such as --tokens-file"
         )
     return given.popitem()
 
@@ -144,10 +187,13 @@ def _add_request(
 ) -> str | None:
     """Gives the socket of the engine's service, if the engine names one on this machine."""
     if not api:
-        raise click.UsageError("a request needs --engine-url: only its engine can render it")
+        raise click.UsageError(
+            "a request needs --engine-url: only its engine can turn it into tokens"
+        )
     if chain["salt"] or chain["lora"]:
         raise click.UsageError(
-            "a request has its own `cache_salt` and `model`: drop --salt and --lora"
+            "a request carries its own salt and adapter, in `cache_salt` and `model`: drop --salt"
+            " and --lora"
         )
     prompt, services = render(api, request)
     chain |= prompt
@@ -200,8 +246,11 @@ def _items(text: str, option: str, pattern: str, expected: str) -> list[str]:
 def _only_engine(client: AdminClient) -> str:
     names = [engine.name for engine in client.engines()]
     if len(names) != 1:
-        attached = ", ".join(names) or "none is attached"
-        raise click.UsageError(f"give --engine, --model or --namespace (engines: {attached})")
+        raise click.UsageError(
+            f"give --engine, --model or --namespace: the attached engines are {', '.join(names)}"
+            if names
+            else "no engine is attached: give --namespace, with an id from `kvstore namespaces`"
+        )
     return names[0]
 
 
@@ -222,7 +271,8 @@ def _tokenizer_of(client: AdminClient, chain: dict[str, Any]) -> str:
         listed = client.namespaces()["namespaces"]
         models = [each["fields"]["model"] for each in listed if each["id"] == chain["namespace"]]
     if not models:
-        raise NotHereError(f"the service knows no {chain['engine'] or chain['namespace']!r}")
+        kind = "engine" if chain["engine"] else "namespace"
+        raise NotHereError(f"the service knows no {kind} {chain[kind]!r}")
     return str(models[0])
 
 

@@ -17,13 +17,16 @@ from kvstore.core.errors import KVStoreError, NotFoundError
 from kvstore.core.mode import Mode
 
 _TOKENS_BEFORE_THE_END = 24
-_IS_OFF = "the mode is off, so every prompt misses: `kvstore mode on` ends that"
+_IS_OFF = "the mode is off, so every prompt misses: run `kvstore mode on` to use the cache"
 
 
 @click.command()
 @with_prompt
 def lookup(fleet: Fleet, prompt_on: PromptOn, as_json: bool) -> None:
-    """Count a prompt's leading blocks on the device, in host memory, on disk and in Redis."""
+    """Count how many of a prompt's leading blocks are cached, and in which tiers.
+
+    Give the prompt as --request, --tokens, --keys or --text. Nothing is loaded or pinned.
+    """
 
     def look_up(node: Node) -> Reply:
         found = node.client.lookup(**prompt_on(node).chain)
@@ -37,12 +40,15 @@ def lookup(fleet: Fleet, prompt_on: PromptOn, as_json: bool) -> None:
     stored = found["num_blocks"]
     is_off = not stored and fleet.client.status()["mode"] == Mode.OFF
     on_disk = f" {found['disk_blocks']} on disk," if found["disk_blocks"] else ""
+    below = ", disk or Redis" if on_disk else " or Redis"
     report(
         found,
         as_json,
         f"{stored} of {found['total_blocks']} blocks are stored ({found['num_tokens']} tokens)",
         f"leading blocks: {found['device_blocks']} on the device, {found['host_blocks']} in host"
-        f" memory,{on_disk} {stored} in host memory{' or below' if on_disk else ' or Redis'}",
+        f" memory,{on_disk} {stored} in host memory{below}",
+        *[f"the prompt is shorter than one block of {found['block_size']} tokens"]
+        * (not found["total_blocks"]),
         *[_IS_OFF] * is_off,
     )
     if is_off and as_json:
@@ -75,12 +81,28 @@ def _report_lookups(answers: list[Answer], as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--tier", type=click.Choice(["host", "device"]), default="host", show_default=True)
-@click.option("--priority", type=int, default=0, help="Lower goes first.")
+@click.option(
+    "--tier",
+    type=click.Choice(["host", "device"]),
+    default="host",
+    show_default=True,
+    help="Where to load the blocks: host memory, or the engine's GPU (device).",
+)
+@click.option(
+    "--priority",
+    type=int,
+    default=0,
+    show_default=True,
+    metavar="N",
+    help="Prefetches with a lower number go first.",
+)
 @fetch_timeout_option
 @with_prompt
 def prefetch(fleet: Fleet, prompt_on: PromptOn, as_json: bool, **options: Any) -> None:
-    """Bring a prompt's blocks to the host tier or to an engine's device pool."""
+    """Load a prompt's stored blocks into host memory or an engine's GPU.
+
+    Give the prompt as --request, --tokens, --keys or --text.
+    """
     job = fleet.client.prefetch(**prompt_on(fleet.nodes[0]).chain, **options)
     if not as_json:
         with progress_bar("prefetching", "blocks") as update:
@@ -91,7 +113,7 @@ def prefetch(fleet: Fleet, prompt_on: PromptOn, as_json: bool, **options: Any) -
         asdict(done) | {"num_tokens": done.num_tokens},
         as_json,
         f"{done.num_blocks} of {done.total_blocks} blocks are in the {done.tier} tier"
-        f" ({done.reason}): {done.from_device} from the device, {done.from_host} from the host,"
+        f" ({done.reason}): {done.from_device} from the device, {done.from_host} from host memory,"
         f" {done.from_disk} from disk, {done.from_redis} from Redis",
         *([f"they did not reach the device: {done.detail}"] if done.detail else []),
     )
@@ -100,7 +122,11 @@ def prefetch(fleet: Fleet, prompt_on: PromptOn, as_json: bool, **options: Any) -
 @click.command()
 @with_prompt
 def why(fleet: Fleet, prompt_on: PromptOn, as_json: bool) -> None:
-    """Say where a prompt's chain ends, and whether another namespace holds it."""
+    """Explain a miss: where a prompt's cached prefix ends, and whether another namespace has it.
+
+    Give the prompt as --request, --tokens, --keys or --text. With --engine-url, --tokenizer or
+    --text, this also shows the text at which the miss begins.
+    """
 
     def explain(node: Node) -> Reply:
         prompt = prompt_on(node)

@@ -56,7 +56,7 @@ def _without_plugin(api: EngineApi, request: Json) -> Json:
     lora = (model, adapters[model]) if model and model in adapters else None
     # vLLM may add an adapter's name to an image's hash, or pick an adapter by the modality.
     if media and (lora or adapters.keys() & _MODALITIES):
-        raise ValueError(f"vLLM does not tell the keys of media with an adapter: {_USE_PLUGIN}")
+        raise ValueError(f"vLLM does not report the keys of media with an adapter: {_USE_PLUGIN}")
     return {"token_ids": token_ids, "salt": request.get("cache_salt"), "lora": lora, "media": media}
 
 

@@ -26,13 +26,14 @@ def single_option(name: str, *names: str, **details: Any) -> Callable[[_Command]
 salt_file_option = single_option(
     "--salt-file",
     metavar="FILE",
-    help="The salt from a file, or - for stdin. Other users can see a command line.",
+    help="Read the cache salt from a file, or - for stdin. Safer than --salt, which other users"
+    " can see in the process list.",
 )
 
 
 def read_salt(salt: str | None, path: str | None) -> str | None:
     if salt is not None and path is not None:
-        raise click.UsageError("give --salt or --salt-file, and not both")
+        raise click.UsageError("give --salt or --salt-file, not both")
     if path is not None:
         return _from_file(path)
     try:

@@ -12,8 +12,16 @@ from kvstore.config import CacheConfig, settings_of
 from kvstore.core.text import format_size, parse_duration, parse_size
 from kvstore.server import main as server
 
-
-_METAVARS = {"_file": "FILE", "_path": "DIR", "_url": "URL", "listen": "ADDRESS"}
+# By the end of a setting's name.
+_METAVARS = {
+    "_file": "FILE",
+    "_path": "DIR",
+    "_url": "URL",
+    "listen": "ADDRESS",
+    "_share": "FRACTION",
+    "_shares": "ID=FRACTION",
+    "_name": "NAME",
+}
 
 
 def _metavar(name: str, field: FieldInfo) -> str:
@@ -21,7 +29,8 @@ def _metavar(name: str, field: FieldInfo) -> str:
     parsers = {getattr(each, "func", None) for each in chain(field.metadata, *optional)}
     if parsers & {parse_size, parse_duration}:
         return "SIZE" if parse_size in parsers else "TIME"
-    return next((shown for end, shown in _METAVARS.items() if name.endswith(end)), "VALUE")
+    other = "N" if field.annotation is int else "VALUE"
+    return next((shown for end, shown in _METAVARS.items() if name.endswith(end)), other)
 
 
 def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -30,7 +39,9 @@ def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
         text = str(field.description).replace("`", "")
         repeats = field.default in ((), {})
         metavar = _metavar(name, field)
-        if not repeats and field.default not in (None, False):
+        if repeats:
+            text += " May be repeated."
+        elif field.default not in (None, False):
             shown = {"SIZE": format_size, "TIME": format_duration}.get(metavar, str)
             text += f" [default: {shown(field.default)}]"
         kind: dict[str, Any] = (
@@ -43,12 +54,17 @@ def _setting_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@click.option("--config", "path", metavar="FILE", help="A YAML file of settings.")
+@click.option(
+    "--config", "path", metavar="FILE", help="A YAML file of settings. Defaults to $KVSTORE_CONFIG."
+)
 @_setting_flags
 def serve(path: str | None, **flags: Any) -> None:
-    """Run the node service. Flags override KVSTORE_* variables, which override the file.
+    """Run the node service, which holds this machine's cache.
 
-    A SIZE is written like 64GiB, and a TIME like 500ms, 10m or 1d.
+    Each flag is also a setting: --host-memory is host_memory in the --config file, and
+    KVSTORE_HOST_MEMORY in the environment. Flags override variables, which override the file.
+
+    Write a SIZE like 64GiB, and a TIME like 500ms, 10m or 1d.
     """
     given = {name: value for name, value in flags.items() if value != ()}
     server.serve(CacheConfig.load(path, **given))

@@ -20,7 +20,9 @@ from kvstore.client.admin_client import AdminClient
 from kvstore.core.errors import UnavailableError
 
 _all_tenants = click.option(
-    "--all-tenants", is_flag=True, help="List up to 100 tenants of each node, not the largest 5."
+    "--all-tenants",
+    is_flag=True,
+    help="List up to 100 tenants for each node, instead of the 5 largest.",
 )
 
 
@@ -28,7 +30,10 @@ _all_tenants = click.option(
 @_all_tenants
 @with_fleet
 def status(fleet: Fleet, as_json: bool, all_tenants: bool) -> None:
-    """Show use, what the cache saves, engines and health, counted from the service's start."""
+    """Show each tier's usage, the hit rate and prefill time saved, engines, pins and health.
+
+    Counters start at zero when the service starts.
+    """
     if fleet.is_one_node:
         now = fleet.client.status()
         report(now, as_json, render_node(now, None, all_tenants))
@@ -38,12 +43,20 @@ def status(fleet: Fleet, as_json: bool, all_tenants: bool) -> None:
 
 
 @click.command()
-@duration_option("--interval", "1s", "Time between updates.")
-@click.option("--count", type=click.IntRange(1), help="Stop after this many updates.")
+@duration_option("--interval", "1s", "The time between updates.")
+@click.option(
+    "--count",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Stop after this many updates. By default, run until Ctrl-C.",
+)
 @_all_tenants
 @with_fleet
 def top(fleet: Fleet, as_json: bool, interval: float, count: int | None, all_tenants: bool) -> None:
-    """Show savings and throughput over each interval. With --json, one status a line."""
+    """Show `kvstore status` live, with hit rates and throughput over each interval.
+
+    With --json, each update is one line of JSON.
+    """
     ticks = _ticks(max(interval, 0.05), count)
     if fleet.is_one_node:
         _follow_node(fleet.client, ticks, as_json, all_tenants)

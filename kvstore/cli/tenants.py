@@ -14,7 +14,7 @@ from kvstore.core import tenants
 from kvstore.core.errors import ConflictError
 
 _TIERS = ("device", "host", "disk")
-_TOO_OLD = "its release cannot erase a tenant: upgrade it, or run `kvstore clear` on it"
+_TOO_OLD = "the service is too old to erase a tenant: upgrade the service, or use `kvstore clear`"
 # click's own error would repeat a stray argument, which may be the salt or a part of it.
 _OWN_CHECK_OF_ARGUMENTS = {"allow_extra_args": True}
 
@@ -26,7 +26,10 @@ _salt_option = single_option("--salt", help="The tenant's cache salt.")
 @salt_file_option
 @json_option
 def tenant(salt: str | None, salt_file: str | None, as_json: bool) -> None:
-    """Print the id by which `status`, the metrics and `tenant_shares` know a salt."""
+    """Print the tenant id for a cache salt. This needs no service.
+
+    `kvstore status`, the metrics and the tenant_shares setting name tenants by this id.
+    """
     if (name := _id_of_salt(salt, salt_file)) is None:
         raise click.UsageError("give --salt or --salt-file")
     report({"tenant_id": name}, as_json, name)
@@ -35,19 +38,21 @@ def tenant(salt: str | None, salt_file: str | None, as_json: bool) -> None:
 @click.command(context_settings=_OWN_CHECK_OF_ARGUMENTS)
 @_salt_option
 @salt_file_option
-@single_option("--tenant", "name", metavar="ID", help="The tenant's id, as `status` shows it.")
+@single_option(
+    "--tenant", "name", metavar="ID", help="The tenant's id, as `kvstore status` shows it."
+)
 @with_fleet
 def erase(
     fleet: Fleet, as_json: bool, salt: str | None, salt_file: str | None, name: str | None
 ) -> None:
-    """Remove a tenant's blocks from Redis and from every node that uses it.
+    """Remove a tenant's blocks from Redis and from every node that uses that Redis.
 
-    Any one node will do. Only the tenant's id is sent. Exits with 1 if something may still have
-    the tenant's blocks.
+    This does not ask for confirmation. You can send it to any one node. Only the tenant's id is
+    sent, never the salt. Exits with 1 if some of the tenant's blocks may remain.
     """
     given = [each for each in (_id_of_salt(salt, salt_file), name) if each is not None]
     if len(given) != 1:
-        raise click.UsageError("give one of --salt, --salt-file and --tenant")
+        raise click.UsageError("give one of --salt, --salt-file or --tenant")
     name = tenants.tenant_name(whose := tenants.parse_tenant(given[0].strip()))
     if whose in (tenants.NO_TENANT, tenants.UNKNOWN_TENANT):
         raise click.UsageError(f"{name!r} is not one tenant: use `kvstore clear`")
@@ -77,7 +82,7 @@ def _erase(client: AdminClient, name: str) -> Reply:
         return client.erase(tenant_id=name)
     except ConflictError:
         if predates_fleets(client.status()):
-            raise ConflictError(_TOO_OLD.replace("its", "the service's", 1)) from None
+            raise ConflictError(_TOO_OLD) from None
         raise
 
 

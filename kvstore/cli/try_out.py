@@ -12,10 +12,14 @@ from kvstore.core.text import parse_size, read_text
 _redis_url = click.option(
     "--redis-url",
     metavar="URL",
-    help="Your own Redis. By default, a temporary one is started if redis-server is on PATH.",
+    help="The Redis to use. By default, a temporary one is started if redis-server is on PATH.",
 )
 device_option = click.option(
-    "--device", default="auto", show_default=True, help="cpu, cuda or cuda:N."
+    "--device",
+    default="auto",
+    show_default=True,
+    metavar="DEVICE",
+    help="The device to run on: cpu, cuda or cuda:N. auto is CUDA if there is a GPU.",
 )
 
 
@@ -26,13 +30,21 @@ device_option = click.option(
     show_default=True,
     help="A Hugging Face model's name or folder.",
 )
-@click.option("--prompt-file", metavar="FILE", help="A document of your own.")
-@click.option("--question", help="What to ask about it.")
+@click.option(
+    "--prompt-file",
+    metavar="FILE",
+    help="A text file for the model to read. Defaults to a built-in document.",
+)
+@click.option("--question", help="The question to ask about the document.")
 @_redis_url
 @device_option
 @json_option
 def demo(as_json: bool, prompt_file: str | None, **options: Any) -> None:
-    """One process reads a document. Others get its KV from a disk or Redis, and answer sooner."""
+    """Show how much a cache hit cuts the time to first token, on a real model.
+
+    One process reads a document and stores its KV. Other processes then load that KV from a
+    temporary disk tier or from Redis, instead of computing it.
+    """
     require("transformers", "torch", "transformers")
     from kvstore.tools.demo import run_demo
 
@@ -43,10 +55,10 @@ def demo(as_json: bool, prompt_file: str | None, **options: Any) -> None:
             signal.signal(number, signal.default_int_handler)
     result = run_demo(document=document, say=_say, progress_bar=progress_bar, **options)
     runs = {"cold": result["cold"], "from disk": result["disk"]}
-    speed = f"From disk is {result['disk_speedup']:.1f}x as fast"
+    speed = f"The first token comes {result['disk_speedup']:.1f}x as fast from disk"
     if result["has_redis"]:
         runs["from Redis"] = result["warm"]
-        speed += f", and from Redis {result['speedup']:.1f}x"
+        speed += f", and {result['speedup']:.1f}x as fast from Redis"
     rows = [
         (label, *(form.format(run[name]) for run in runs.values()))
         for label, name, form in (
@@ -76,7 +88,11 @@ def demo(as_json: bool, prompt_file: str | None, **options: Any) -> None:
 
 @click.command()
 @click.option(
-    "--size", metavar="SIZE", default="512MiB", show_default=True, help="KV moved in each round."
+    "--size",
+    metavar="SIZE",
+    default="512MiB",
+    show_default=True,
+    help="How much KV to move in each round.",
 )
 @click.option(
     "--block-bytes",
@@ -90,13 +106,18 @@ def demo(as_json: bool, prompt_file: str | None, **options: Any) -> None:
     type=click.IntRange(1),
     default=7,
     show_default=True,
-    help="How often each path is timed.",
+    metavar="N",
+    help="How many times to time each path.",
 )
 @_redis_url
 @device_option
 @json_option
 def bench(as_json: bool, size: str, block_bytes: str, **options: Any) -> None:
-    """Time saves, loads and lookups beside their limits, such as a memcpy or a bare socket."""
+    """Time saves, loads and lookups on this machine.
+
+    Each path is compared with its limit: the same work done by a plain memcpy, a bare socket or an
+    idle gRPC call.
+    """
     require("torch", "torch", "numpy")
     from kvstore.tools.bench.paths import run_bench
 
@@ -129,7 +150,7 @@ def bench(as_json: bool, size: str, block_bytes: str, **options: Any) -> None:
 def _copy_summary(result: dict[str, Any]) -> list[str]:
     ratios, matmul = result["copy_ratios"], result["matmul_beside_saves"]
     lines = [
-        f"Beside continuous saves at {matmul['save_gb_per_second']:.1f} GB/s, a matmul's time"
+        f"During continuous saves at {matmul['save_gb_per_second']:.1f} GB/s, a matmul's time"
         f" changes by {matmul['slowdown']:+.1%}."
     ]
     if gpu := result["gpu"]:

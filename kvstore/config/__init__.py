@@ -90,12 +90,14 @@ class CacheConfig(
             raise ValueError("set host_memory or host_memory_ratio, not both")
         if self.service and self.host_memory_ratio:
             raise ValueError(
-                "host_memory_ratio sizes a private service: with service, give host_memory to"
-                " `kvstore serve`"
+                "host_memory_ratio applies only to a private service, but service is set:"
+                " remove it, and give --host-memory to `kvstore serve`"
             )
         for name in ("max_write_queue", "max_pinned"):
             if self.host_memory and (getattr(self, name) or 0) > self.host_memory:
-                raise ValueError(f"{name} is over host_memory, {format_size(self.host_memory)}")
+                raise ValueError(
+                    f"{name} may not exceed host_memory, which is {format_size(self.host_memory)}"
+                )
         return self
 
     @property
@@ -205,5 +207,6 @@ def _explain(error: Any, kind: type[CacheConfig]) -> str:
         # A password, or shares by salt under the wrong one of two similar names.
         secret = name == "redis_url" or (name, error["type"]) in _MISPLACED_SHARES
         given = "" if secret else f", not {error['input']!r}"
-        problem = error["msg"].replace("Input should", "it must") + given
+        is_time = name.endswith(("_ttl", "_timeout")) and error["type"] == "less_than_equal"
+        problem = error["msg"].replace("Input should", "it must") + " seconds" * is_time + given
     return f"{name}: {problem}" if name else problem

@@ -31,34 +31,44 @@ def _offload_dtype(value: object) -> str:
 
 
 class BlockSettings(BaseModel):
-    block_size: Count = for_engine(16, "Tokens in a block.")
+    block_size: Count = for_engine(16, "The number of tokens in a block.")
     cache_dtype: Annotated[str, BeforeValidator(cache_dtype_name)] = for_engine(
-        "auto", "The device pool's dtype. `auto` is the model's."
+        "auto", "The dtype of the KV cache on the GPU. `auto` is the model's dtype."
     )
     offload_dtype: Annotated[str, BeforeValidator(_offload_dtype)] = for_engine(
-        "auto", "The dtype in host memory and below: `int8`, `fp8`, `fp8_e5m2`, or lossless."
+        "auto",
+        "The dtype in host memory, on disk and in Redis: `int8`, `fp8` or `fp8_e5m2`. `auto` is"
+        " lossless.",
     )
     kv_scales: Path | None = for_engine(
-        None, "Scales from `kvstore calibrate`, or a calibrated checkpoint's file or folder."
+        None,
+        "Scales for `offload_dtype`: a file from `kvstore calibrate`, or a calibrated"
+        " checkpoint's file or folder.",
     )
-    calculate_kv_scales: bool = for_engine(False, "Compute scales as blocks are stored instead.")
+    calculate_kv_scales: bool = for_engine(
+        False, "Compute scales as blocks are stored, instead of reading `kv_scales`."
+    )
     prefix_caching_hash_algo: Annotated[str, one_of(ALGORITHM_NAMES)] = for_engine(
-        "sha256_cbor", "`sha256`, `sha256_cbor`, `xxhash`, `xxhash_cbor` or `sglang`."
+        "sha256_cbor",
+        "The hash for block keys: `sha256`, `sha256_cbor`, `xxhash`, `xxhash_cbor` or `sglang`.",
     )
-    hash_seed: Label = for_engine(DEFAULT_SEED, "What the first block's hash is chained to.")
+    hash_seed: Label = for_engine(DEFAULT_SEED, "The seed for the hash of a prompt's first block.")
     generation: Annotated[int, BeforeValidator(not_bool), Field(ge=0)] = for_engine(
-        0, "Raise it to leave all that is cached behind."
+        0, "Raise this number to stop using everything that is cached so far."
     )
     legacy_names: bool = for_engine(
         False, "Name weights, adapters and quantized caches as the first release did."
     )
     read_former_names: bool = for_engine(
-        True, "Where a namespace has been renamed, also ask Redis under its former name."
+        True, "If a namespace has been renamed, also look in Redis under its former name."
     )
     store_tp_size: Count | None = for_engine(
-        None, "Store KV in so many shards by head. Engines whose TP size divides it then share."
+        None,
+        "Store KV in this many shards, split by head, to share it across tensor-parallel sizes.",
     )
-    enable_prefix_caching: bool = for_engine(True, "If false, all misses and nothing is saved.")
+    enable_prefix_caching: bool = for_engine(
+        True, "If false, every request misses and nothing is saved."
+    )
 
     @model_validator(mode="after")
     def _check_scales(self) -> Self:
@@ -74,26 +84,33 @@ class BlockSettings(BaseModel):
 
 class PoolSettings(BaseModel):
     device: Annotated[str, matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")] = (
-        for_engine("auto", "Where the device pool lives. `auto` is CUDA if present, else the CPU.")
+        for_engine(
+            "auto",
+            "Where the pool is allocated. `auto` is CUDA if there is a GPU, and otherwise the CPU.",
+        )
     )
-    num_gpu_blocks_override: Count | None = for_engine(None, "The device pool's size in blocks.")
-    kv_cache_memory_bytes: Size | None = for_engine(None, "The device pool's size in bytes.")
+    num_gpu_blocks_override: Count | None = for_engine(None, "The pool's size in blocks.")
+    kv_cache_memory_bytes: Size | None = for_engine(None, "The pool's size in bytes.")
     gpu_memory_utilization: Fraction = for_engine(
-        0.9, "The pool fills the device up to this share. On the CPU, 1 GiB unless this is set."
+        0.9,
+        "The pool grows until this fraction of GPU memory is in use. On a CPU, the pool takes 1"
+        " GiB unless you set this.",
     )
     device_hint_share: Fraction = for_engine(
-        0.25, "The share of the device pool that unused hints may take from cached blocks."
+        0.25, "The fraction of the GPU's KV cache that unused hints may take from cached blocks."
     )
 
 
 class AttachSettings(BaseModel):
     service: AddressText | None = for_engine(
-        None, "The node service to attach to. If unset, a private one is started."
+        None, "The address of the node service. If unset, the engine starts a private service."
     )
     require_service: bool = for_engine(
-        True, "Fail at start if the service is down. If false, miss until it is up."
+        True, "Fail at start if the service is down. If false, requests miss until it is up."
     )
     service_timeout: Seconds = setting(
-        1.0, "The longest wait for the service's answer, and a lookup's default timeout.", "both"
+        1.0,
+        "The default timeout of a lookup, and how long an engine waits for the service to answer.",
+        "both",
     )
-    prefetch_timeout: Seconds = setting(5.0, "A prefetch's default timeout.", "both")
+    prefetch_timeout: Seconds = setting(5.0, "The default timeout of a prefetch.", "both")

@@ -52,5 +52,5 @@ def _share(value: object) -> float:
     except ValueError:
         raise ValueError("a share is a number such as 0.3") from None
     if not 0 < share <= 1:
-        raise ValueError(f"a share is over 0 and at most 1, not {share:g}")
+        raise ValueError(f"a share must be above 0 and at most 1, not {share:g}")
     return share

@@ -45,23 +45,33 @@ def default_write_budget(disk_size: int) -> int:
 
 
 class HostSettings(BaseModel):
-    host_memory: Size | None = for_service(None, "The arena's size. `serve` defaults to 1 GiB.")
+    host_memory: Size | None = for_service(
+        None, "How much host memory to use for blocks. `kvstore serve` defaults to 1 GiB."
+    )
     host_memory_ratio: Annotated[float, Field(gt=0)] | None = for_engine(
-        None, "A private service's arena, as a multiple of the device pool. Defaults to 2."
+        None, "A private service's host memory, as a multiple of the device pool. Defaults to 2."
     )
     host_numa_nodes: Annotated[str, BeforeValidator(numa_nodes)] = for_service(
-        "auto", "The arena's NUMA nodes: `auto` for the GPUs', `all`, `inherit`, or a list."
+        "auto",
+        "The NUMA nodes for host memory: `auto` (those of the GPUs), `all`, `inherit`, or a list"
+        " such as `0,2-3`.",
     )
     eviction_policy: Annotated[str, one_of(POLICIES)] = for_service(
-        "default", "`default` learns which chains come back. `lru` is the other."
+        "default",
+        "How host memory picks blocks to evict: `lru`, or `default`, which learns which prefixes"
+        " are reused.",
     )
-    hint_ttl: Seconds = for_service(30.0, "How long blocks fetched on a hint stay pinned.")
+    hint_ttl: Seconds = for_service(
+        30.0, "How long prefetched blocks stay pinned while they wait for their request."
+    )
     tenant_share: Fraction | None = for_service(
-        None, "Each tenant's quota, as a share of host memory and of the disk."
+        None, "Each tenant's quota, as a fraction of host memory and of the disk, such as 0.1."
     )
     tenant_shares: Annotated[
         dict[str, float], BeforeValidator(read_shares), AfterValidator(Shares)
-    ] = for_service(Shares(), "Other shares for some tenants, each as `ID=0.3`.")
+    ] = for_service(
+        Shares(), "Quotas for particular tenants, each as `ID=0.3`. They override `tenant_share`."
+    )
 
 
 def quotas_of(config: HostSettings) -> Quotas | None:
@@ -73,32 +83,39 @@ def quotas_of(config: HostSettings) -> Quotas | None:
 
 class DiskSettings(BaseModel):
     disk_path: Annotated[tuple[Path, ...], BeforeValidator(folders)] = for_service(
-        (), "A folder for the disk tier. Give one on each drive to spread the load."
+        (),
+        "A folder for the disk tier, which also needs `disk_size`. Give one on each drive to"
+        " spread the load.",
     )
     disk_size: Annotated[Size, Field(le=1 << 50)] | None = for_service(
-        None, "The most that the disk tier takes, shared equally among its folders."
+        None, "The total size of the disk tier, split equally among its folders."
     )
     disk_write_budget: Size | None = for_service(
-        None, "The most written to disk in 24 hours. Defaults to 3 x `disk_size`, or 1 TiB if more."
+        None,
+        "The most data to write to disk in 24 hours. Defaults to 3 x `disk_size` or 1 TiB,"
+        " whichever is larger.",
     )
     disk_timeout: Seconds = for_service(
-        2.0, "A drive is not used while one read or write of it has taken longer than this."
+        2.0,
+        "The service stops using a drive while a read or write on it is taking longer than this.",
     )
     disk_threads: Annotated[Count, Field(le=64)] = for_service(
-        8, "Threads that read from each drive at once. As many again write."
+        8,
+        "The number of read threads for each drive. Each drive gets the same number of write"
+        " threads.",
     )
 
     @model_validator(mode="after")
     def _check_disk(self) -> Self:
         paths = self.disk_path
         if bool(paths) != bool(self.disk_size):
-            raise ValueError("disk_path and disk_size are needed together")
+            raise ValueError("disk_path and disk_size are needed together: set both")
         if len(paths) > _MOST_DISK_PATHS:
             raise ValueError(f"disk_path has {len(paths)} folders: give {_MOST_DISK_PATHS} at most")
         for name in ("disk_size", "disk_write_budget"):
             if 0 < (size := getattr(self, name) or 0) < (least := _LEAST_DISK_SHARE * len(paths)):
                 raise ValueError(
-                    f"{name} is {format_size(size)}, and the least is {format_size(least)}:"
+                    f"{name} is {format_size(size)}, but the minimum is {format_size(least)}:"
                     ' give it a unit, as in "500GiB"'
                 )
         for one, other in permutations((Path(os.path.realpath(each)) for each in paths), 2):
@@ -110,21 +127,32 @@ class DiskSettings(BaseModel):
 
 class RedisSettings(BaseModel):
     redis_url: Annotated[str, AfterValidator(_redis_url)] | None = setting(
-        None, "The remote tier, which machines share.", "service", secret=True
+        None,
+        "The Redis through which machines share blocks, such as `redis://cache:6379`.",
+        "service",
+        secret=True,
     )
-    redis_password_file: Path | None = for_service(None, "A file that holds Redis's password.")
-    redis_sentinel_password_file: Path | None = for_service(None, "The same for the Sentinels.")
+    redis_password_file: Path | None = for_service(None, "A file that holds the Redis password.")
+    redis_sentinel_password_file: Path | None = for_service(
+        None, "A file that holds the Redis Sentinel password."
+    )
     redis_key_prefix: Annotated[
         str, matching(r"[^{}\x00-\x20]{1,128}", "1 to 128 characters without spaces or braces")
-    ] = for_service("kvstore", "What our Redis keys start with.")
+    ] = for_service("kvstore", "The prefix of every key that kvstore writes to Redis.")
     redis_ttl: Annotated[float, BeforeValidator(parse_duration), Field(le=10**9)] = for_service(
-        86400.0, "How long Redis keeps a block after its last use. 0 is forever."
+        86400.0, "How long Redis keeps a block after its last use. 0 means forever."
     )
-    redis_timeout: Seconds = for_service(2.0, "The longest wait for a connection or for one value.")
+    redis_timeout: Seconds = for_service(
+        2.0, "How long to wait for a connection to Redis, or for one value."
+    )
     redis_connections: Annotated[Count, Field(le=64)] = for_service(
-        2, "Connections that read from each server at once. As many again write."
+        2,
+        "The number of read connections to each Redis server. Each server gets the same number of"
+        " write connections.",
     )
     max_write_queue: Size | None = for_service(
-        None, "Bytes that may wait for the disk, or for Redis. Defaults to a quarter of the arena."
+        None,
+        "The most data that may be queued for writing, for the disk and for Redis each. Defaults"
+        " to a quarter of host memory.",
     )
-    drain_timeout: Seconds = setting(10.0, "How long pending writes get at shutdown.", "both")
+    drain_timeout: Seconds = setting(10.0, "How long a shutdown waits for pending writes.", "both")

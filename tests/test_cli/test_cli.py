@@ -124,7 +124,7 @@ def test_clear_asks_and_touches_only_what_it_was_told_to(open_store, start_servi
     for answer in ("n\n", ""):
         assert service.cli(*scope, stdin=answer).returncode == 1
     assert service.status()["host"]["blocks"] == 6
-    assert "1 device pools, 3 host blocks and 0 Redis" in service.cli(*scope, stdin="y\n").stdout
+    assert "1 device pool, 3 host blocks and 0 Redis" in service.cli(*scope, stdin="y\n").stdout
     assert fetch(doomed, keys).from_remote == 3
     every_tier = ("--tier", "device", "--tier", "host", "--tier", "remote", "--yes")
     assert service.json(*scope, *every_tier)["remote_values"] == 3

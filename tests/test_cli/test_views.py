@@ -105,13 +105,18 @@ def test_names_and_labels_are_not_markup_or_terminal_codes(run, canned):
 def test_an_older_service_is_shown_and_is_not_asked_for_what_it_would_ignore(run, canned):
     status = {"host": {"queried_blocks": 10, "hit_blocks": 1}, "engines": [{"name": "e"}]}
     old = canned("old", status)
-    assert "own cache of engine 'e'" in run("clear", "--all", "--yes", on=[old]).err
+    assert "prefix cache of engine 'e'" in run("clear", "--all", "--yes", on=[old]).err
     assert "10.0%" in run("status", on=[old]).row("host")
     done = run("status", on=[old, canned("new", busy())])
     assert (done.status, old.address in done.row("older")) == (0, True)
     for arguments, message in (
-        (("pin", "--fleet", "--engine=e", "--tokens=1"), "no fleet pins"),
-        (("erase", "--salt=s"), "cannot erase a tenant"),
+        (
+            ("pin", "--fleet", "--engine=e", "--tokens=1"),
+            "too old for --fleet: upgrade the service",
+        ),
+        (("erase", "--salt=s"), "too old to erase a tenant: upgrade the service"),
+        (("verify", "--tier=disk"), "no disk_path: upgrade the service"),
+        (("weights", "v2", "--engine=e"), "too old to name weights: upgrade the service"),
     ):
         done = run(*arguments, on=[old])
         assert (done.status, message in done.err) == (1, True)

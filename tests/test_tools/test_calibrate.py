@@ -89,7 +89,7 @@ def test_the_file_serves_the_model_it_was_made_for(calibrate, folder):
         (b"Too short.", [], "has 10 tokens, and at least 256"),
         (b"caf\xe9", [], "save it as UTF-8"),
         (TEXT.encode(), ["-o", "no/such/folder"], "cannot write"),
-        (TEXT.encode(), ["-o", "text"], "exists and is no scale file"),
+        (TEXT.encode(), ["-o", "text"], "exists and is not a scale file"),
     ],
     ids=range(5),
 )

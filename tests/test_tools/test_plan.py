@@ -183,7 +183,7 @@ def test_other_bad_input_gets_one_line(trace, scratch):
         "cut short": [scratch / "cut.gz"],
         "no request": [scratch / "empty"],
         "cannot read": [scratch / "absent"],
-        "no number of blocks": [trace, "--blocks", "2,000"],
+        "not a number of blocks": [trace, "--blocks", "2,000"],
         "need --model": [trace, "--host-memory", "1GiB"],
         "less than a block": [trace, "--host-memory", "1KiB", *SHAPE],
         "bytes need": [trace, "--disk-size", "1TiB"],
