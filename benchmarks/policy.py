@@ -8,6 +8,8 @@ A trace is a file or a folder. Without one, it runs on made-up agents.
 import argparse
 import json
 import random
+import re
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -61,7 +63,12 @@ def noisy_hints(trace: Trace) -> list[Advice]:
 def worst_against_lru(trace: Trace, capacities: Sequence[int]) -> None:
     """The whole trace, its thirds and its eighths, each from a cold start."""
     seconds, count = times_of(trace) or range(len(trace.chains)), len(trace.chains)
-    sizes = {min(capacities) // 10, min(capacities) // 3, *capacities, 3 * max(capacities)}
+    sizes = {
+        min(capacities) // 10 or 1,
+        min(capacities) // 3 or 1,
+        *capacities,
+        3 * max(capacities),
+    }
     slices = [slice(count * at // n, count * (at + 1) // n) for n in (1, 3, 8) for at in range(n)]
     ratios = []
     for part, capacity in product(slices, sizes):
@@ -107,7 +114,10 @@ def read(path: str, top_level: bool) -> Trace:
 
 
 def traces(arguments: Sequence[str], top_level: bool) -> Iterator[tuple[str, Trace, list[int]]]:
-    for path, _, sizes in (each.rpartition("=") for each in arguments):
+    for each in arguments:
+        if not (match := re.fullmatch(r"(.+)=([1-9]\d*(?:,[1-9]\d*)*)", each)):
+            raise ValueError(f"{each!r} is not like trace.jsonl=2000,5000")
+        path, sizes = match.groups()
         yield path, read(path, top_level), list(map(int, sizes.split(",")))
     if not arguments:
         seconds, requests = zip(*timed_agents(2500), strict=True)
@@ -130,4 +140,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ValueError as error:
+        sys.exit(f"error: {error}")

@@ -73,6 +73,8 @@ class Stats:
     savings: Savings = field(default_factory=Savings)
     used_prefetches: int = 0
     wasted_prefetches: int = 0
+    # Blocks of saves that the host tier turned away.
+    declined_blocks: int = 0
     lower_errors: int = 0
     checksum_failures: int = 0
     latency: Histogram = field(default_factory=_latency)

@@ -71,7 +71,7 @@ def parse_duration(value: object) -> float:
     """Seconds, from a number or from text such as "500ms", "10m" or "1.5 h"."""
     match = re.fullmatch(_NUMBER + r"\s*([a-z]*)", str(value).strip().lower())
     if not match or match[3] not in _SECONDS:
-        raise ValueError(f'{value!r} is not a duration: write it like 0.5, "500ms" or "10m"')
+        raise ValueError(f'{value!r} is not a duration: write it like 0.5, "500ms", "10m" or "30d"')
     return float(match[1] + (match[2] or "")) * _SECONDS[match[3]]
 
 
@@ -82,7 +82,7 @@ def check_timeout(timeout: float | None, default: float) -> float:
     with suppress(OverflowError):
         if math.isfinite(timeout) and 0 <= float(timeout) <= 86400:
             return float(timeout)
-    raise ValueError(f"a timeout is between 0 and 86400 seconds, not {timeout}")
+    raise ValueError(f"a timeout is between 0 and 86400 seconds, which is a day, not {timeout}")
 
 
 def format_size(nbytes: float) -> str:

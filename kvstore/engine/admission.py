@@ -39,7 +39,8 @@ class Waiting:
     chain: Span
     span: Span
     place: tuple[int, int]
-    # Whether the service hears of the request in another way than by its fetch.
+    # Whether the service has heard of the request, and whether in another way than by its fetch.
+    is_known: bool = False
     is_reported: bool = False
     hint: AnyLease | None = None
     lease: AnyLease | None = None
@@ -104,7 +105,8 @@ class Admission:
         advice: Advice | None = None,
     ) -> Waiting:
         """The device has the `chain` up to `start`."""
-        is_new, link = request_id not in self._requests, self._attachment.link
+        earlier, link = self._requests.get(request_id), self._attachment.link
+        is_new = not (earlier and earlier.is_known)
         span = chain.cut(start) if start <= len(chain) else Span([])
         self.drop(request_id)
         waiting = self._requests[request_id] = Waiting(
@@ -113,6 +115,7 @@ class Admission:
         if not link or self._attachment.mode is Mode.OFF:
             waiting.hit = 0
             return waiting
+        waiting.is_known = True
         waiting.is_reported = link.takes_arrivals and bool(start or advice or not is_new)
         if span.keys:
             heapq.heappush(self._queue, (waiting.place, waiting))

@@ -68,8 +68,8 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
         )
     if len(findings) == 1 and span.keys and not shortest["num_blocks"]:
         findings.append(
-            "No other namespace holds it. It was never saved, has been evicted, or was saved with"
-            " another salt, adapter or first block."
+            "No other namespace holds it. It was never saved, was evicted or declined for lack of"
+            " room, or was saved with another salt, adapter or first block."
         )
     return {"chains": chains, "neighbours": neighbours, "findings": findings}
 
@@ -143,9 +143,11 @@ def _describe_end(chain: dict[str, Any], namespace: Namespace, several: bool) ->
         return f"The prompt is shorter than one block of {chain['block_size']} tokens."
     if held == total:
         on_disk = f" and {chain['disk_blocks']} on disk" if chain["disk_blocks"] else ""
-        in_host = f"the first {chain['host_blocks']} in host memory"
-        return f"All {total} blocks are stored, {in_host}{on_disk}."
+        in_host = f"{chain['host_blocks']} in host memory"
+        return f"All {total} blocks are stored: {in_host}{on_disk}."
     shard = f", on shard {namespace.fields.get('shard')}" if several else ""
     if layers := namespace.fields.get("layers"):
         shard += f", in layers {layers}"
-    return f"The chain ends after {held} of {total} blocks, at token {_tokens(chain)}{shard}."
+    return (
+        f"The cached prefix ends after {held} of {total} blocks, at token {_tokens(chain)}{shard}."
+    )

@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from kvstore.config import DEFAULT_HOST_MEMORY, CacheConfig
 from kvstore.config.tiers import quotas_of
+from kvstore.core.advice import Advice
 from kvstore.core.errors import AccessError, ConfigError, LimitError
 from kvstore.core.keys import Span
 from kvstore.core.memory import check_budget
@@ -196,7 +197,11 @@ class Node:
         return Hits(survey.hit, in_host, on_disk)
 
     def record_request(
-        self, namespaces: Sequence[Namespace], span: Span, record: bool = True
+        self,
+        namespaces: Sequence[Namespace],
+        span: Span,
+        record: bool = True,
+        advice: Advice | None = None,
     ) -> None:
         """For the policy and the trace. Call it once for each request, and not for its hints."""
         if self.mode is Mode.OFF or not span.keys:
@@ -208,8 +213,10 @@ class Node:
             keys, passed = reach.chain(span).keys, reach.needed(hit).start
             self.host.index.record_request(table, keys, passed, span.tenant)
         self.returns.mark_returned(namespaces, span)
-        if self._recorder and record:
-            self._recorder.record(namespaces[0], span.keys)
+        if advice and namespaces:
+            self.returns.rank_early(advice, namespaces, span)
+        if self._recorder and record and namespaces:
+            self._recorder.record(namespaces[0], span.keys, advice)
 
     def keep_on_disk(self, namespaces: Sequence[Namespace], span: Span) -> None:
         """It counts as a use there, and offers again what the write budget has kept out."""

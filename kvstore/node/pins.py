@@ -29,7 +29,9 @@ def pin_id(target: Target, span: Span) -> str:
 
 def check_terms(lifetime: float, label: str) -> None:
     if not 0 < lifetime <= _MAX_SECONDS:
-        raise ValueError(f"a pin's lifetime is over 0 and at most a year, not {lifetime} s")
+        raise ValueError(
+            f"a pin lasts more than 0 s and at most a year, not {lifetime / 86400:,.0f} days"
+        )
     if len(label) > _MAX_LABEL or not label.isprintable():
         raise ValueError(f"a pin's label is at most {_MAX_LABEL} printable characters")
 
@@ -52,5 +54,8 @@ async def hold(
     hint = Hint(node, name, Query(target, span, Place(party=Callers.HINTS), timeout), keep)
     await hint.run()
     if not hint.state.num_blocks:
-        raise NotFoundError(f"no block of the prompt could be had ({hint.state.reason}) to pin")
+        raise NotFoundError(
+            f"nothing to pin: no block of this prompt could be loaded ({hint.state.reason})."
+            " Send it to an engine first"
+        )
     return hint.state

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from kvstore.core.advice import NEVER, Advice, Outlook
 from kvstore.core.errors import ConfigError
 from kvstore.core.namespace import Namespace
 from kvstore.core.text import read_password
@@ -43,10 +44,12 @@ class Recorder:
         # Each is changed by one thread only.
         self._keys_given = self._keys_done = 0
 
-    def record(self, namespace: Namespace, keys: Sequence[bytes]) -> None:
+    def record(
+        self, namespace: Namespace, keys: Sequence[bytes], advice: Advice | None = None
+    ) -> None:
         if not self._stopped and self._keys_given - self._keys_done < _MAX_WAITING_KEYS:
             self._keys_given += len(keys)
-            self._thread.submit(self._write, time.time(), namespace, keys)
+            self._thread.submit(self._write, time.time(), namespace, keys, advice)
 
     def close(self, timeout: float) -> None:
         closing, self._stopped = self._thread.submit(os.close, self._file), True
@@ -56,7 +59,9 @@ class Recorder:
         except OSError as error:
             log.warning("the trace in %s may lack its last requests: %r", self._path, error)
 
-    def _write(self, now: float, namespace: Namespace, keys: Sequence[bytes]) -> None:
+    def _write(
+        self, now: float, namespace: Namespace, keys: Sequence[bytes], advice: Advice | None
+    ) -> None:
         self.has_secret.wait(_KEY_WAIT_SECONDS)
         self.has_secret.set()
         shared, size = self.secret, namespace.recipe.block_size
@@ -71,6 +76,8 @@ class Recorder:
             "id_key": hashlib.blake2s(key=shared, digest_size=4).hexdigest(),
             "hash_ids": ids,
         }
+        if advice:
+            request["return_in"] = NEVER if advice.outlook is Outlook.OVER else advice.seconds
         line = json.dumps(request, separators=(",", ":")).encode() + b"\n"
         self._keys_done += len(keys)
         try:

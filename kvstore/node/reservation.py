@@ -65,7 +65,7 @@ class Reservation:
         lacking = [position for position, block in enumerate(found) if block is None]
         most = min(batch_blocks(namespace, host, writer), len(lacking))
         self.slots, is_turned_away = list[Block](), False
-        if optional and not writer:  # A lower tier gets its blocks through host memory.
+        if optional:
             self.slots, is_turned_away = self._take_if_worth([span.keys[x] for x in lacking[:most]])
         if not is_turned_away:
             left = most - len(self.slots)
@@ -75,6 +75,8 @@ class Reservation:
         self.num_keys = lacking[len(self.slots)] if len(self.slots) < len(lacking) else len(found)
         # Of those keys, the ones that host memory will have.
         self._num_kept = self.num_keys
+        if self.num_keys:
+            host.note_reserved(namespace, span.keys[self.num_keys - 1])
         if is_turned_away:
             self.num_keys = len(span)
             host.note_turned_away(namespace, span.keys[self._num_kept :])

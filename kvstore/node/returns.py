@@ -59,10 +59,15 @@ class Returns:
     ) -> None:
         """`prefetch_bytes` is the memory that `prefetch` keeps alive."""
         self._stats.advice["accepted"] += 1
-        if given := self.rank(advice, namespaces, span, prefetch_bytes, names):
+        if given := self._rank(advice, namespaces, span, prefetch_bytes, names):
             given.timers += [self._after(delay, prefetch) for delay in _prefetch_delays(advice)]
 
-    def rank(
+    def rank_early(self, advice: Advice, namespaces: Sequence[Namespace], span: Span) -> None:
+        """For a request that has only arrived. Its whole blocks may be just a retained start."""
+        if span.keys[-1] not in self._by_last_key.get(namespaces[0], ()):
+            self._rank(advice, namespaces, span)
+
+    def _rank(
         self,
         advice: Advice,
         namespaces: Sequence[Namespace],

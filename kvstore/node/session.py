@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from kvstore.core.advice import Advice
 from kvstore.core.errors import ConflictError, LimitError
 from kvstore.core.kept_hints import QUEUE_HINT
 from kvstore.core.keys import Span
@@ -107,7 +108,9 @@ class Session:
         task = self._node.tasks.start(self._hints[lease_id].run())
         task.add_done_callback(lambda _: tell(self._hints.pop(lease_id).state))
 
-    def record_request(self, namespaces: Sequence[Namespace], span: Span) -> None:
+    def record_request(
+        self, namespaces: Sequence[Namespace], span: Span, advice: Advice | None = None
+    ) -> None:
         """Each rank asks for itself, so a request counts once for a namespace that ranks share."""
         earlier: set[Namespace] = set()
         if self._member:
@@ -115,7 +118,7 @@ class Session:
             ranks = (each for each in engine.ranks.values() if each.number < rank.number)
             earlier = {namespace for each in ranks for namespace in each.namespaces}
         ours = [namespace for namespace in namespaces if namespace not in earlier]
-        self._node.record_request(ours, span, record=not earlier)
+        self._node.record_request(ours, span, record=not earlier, advice=advice)
 
     def stop(self, lease_id: int) -> None:
         if fetch := self._fetches.get(lease_id):
@@ -213,7 +216,8 @@ class Session:
         # Ranks and layer groups save one by one, and a hit needs the same blocks of them all.
         engine = self._node.engines.by_name.get(self.engine_name)
         is_alone = bool(engine and engine.num_ranks == 1 and len(engine.namespaces) == 1)
-        optional = is_alone and namespace.reach == EVERY_BLOCK
+        # A lower tier gets its blocks through host memory.
+        optional = is_alone and namespace.reach == EVERY_BLOCK and not self._node.lower.tiers
         reservation = await self._node.reserve(namespace, span, optional)
         # An erasure may have come and gone during the wait.
         is_void = self._node.erased.is_void(span.tenant, moment)

@@ -48,6 +48,7 @@ def snapshot(node: Node) -> dict[str, Any]:
             "queued_bytes": writer.lowest.queued_bytes if writer else 0,
             "max_queued_bytes": writer.cap if writer else 0,
             "dropped_blocks": _dropped_blocks(node),
+            "declined_blocks": stats.declined_blocks,
         },
         "advice": {
             "active": len(node.returns.given),

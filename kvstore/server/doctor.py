@@ -79,13 +79,13 @@ def _check_numa_nodes(config: CacheConfig) -> Check:
         nodes = choose_nodes(config.host_numa_nodes, config.host_memory or DEFAULT_HOST_MEMORY)
     except ConfigError as error:
         return result("arena", str(error), "Change host_numa_nodes.", "error")
-    place = f"on NUMA node {format_list(nodes)}" if nodes else "where the kernel puts it"
-    return result("arena", f"it would lie {place}")
+    place = f"NUMA node {format_list(nodes)}" if nodes else "the NUMA nodes that the kernel picks"
+    return result("arena", f"host memory would be on {place}")
 
 
 def _check_memory(config: CacheConfig) -> Check:
     size, (limit, name) = config.host_memory or DEFAULT_HOST_MEMORY, memory_limit()
-    finding = f"the arena takes {format_size(size)} of {name}, {format_size(limit)}"
+    finding = f"host_memory takes {format_size(size)} of {name}, {format_size(limit)}"
     try:
         check_budget(size)
     except ConfigError:

@@ -73,6 +73,7 @@ class _NodeCollector(Collector):
         yield _family("mode", "1 for the present mode.", modes, "mode", counter=False)
         for name, text, count in (
             ("wasted_prefetches", "Hints that no engine used.", prefetches["wasted"]),
+            ("declined_blocks", "Saves that the policy declined.", writes["declined_blocks"]),
             ("checksum_failures", "Corrupt blocks found in Redis.", redis["checksum_failures"]),
             ("redis_errors", "Failed calls to Redis.", redis["errors"]),
         ):

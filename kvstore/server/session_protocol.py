@@ -234,9 +234,8 @@ class SessionProtocol(asyncio.Protocol):
     def _on_arrival(self, _: int, arrival: pb.Arrival) -> None:
         namespaces, span = self._namespaces(arrival.shards), convert.span_from_wire(arrival.span)
         self._node.check_request(len(span), span.salted)
-        self._session.record_request(namespaces, span)
-        if arrival.HasField("advice") and namespaces and self._node.mode is not Mode.OFF:
-            self._node.returns.rank(convert.advice_from_wire(arrival.advice), namespaces, span)
+        advice = convert.advice_from_wire(arrival.advice) if arrival.HasField("advice") else None
+        self._session.record_request(namespaces, span, advice)
 
     def _on_stop(self, request_id: int, _: pb.Stop) -> None:
         self._session.stop(request_id)

@@ -148,7 +148,7 @@ class AdviceStatus(_message.Message):
     def __init__(self, active: _Optional[int] = ..., host_bytes: _Optional[int] = ..., accepted: _Optional[int] = ..., ignored: _Optional[int] = ...) -> None: ...
 
 class WriteStatus(_message.Message):
-    __slots__ = ("queued_bytes", "max_queued_bytes", "dropped_blocks")
+    __slots__ = ("queued_bytes", "max_queued_bytes", "dropped_blocks", "declined_blocks")
     class DroppedBlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -159,10 +159,12 @@ class WriteStatus(_message.Message):
     QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
     DROPPED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     queued_bytes: int
     max_queued_bytes: int
     dropped_blocks: _containers.ScalarMap[str, int]
-    def __init__(self, queued_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., dropped_blocks: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    declined_blocks: int
+    def __init__(self, queued_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., dropped_blocks: _Optional[_Mapping[str, int]] = ..., declined_blocks: _Optional[int] = ...) -> None: ...
 
 class Pin(_message.Message):
     __slots__ = ("id", "num_blocks", "size_bytes", "seconds_left", "label", "fleet", "total_blocks")

@@ -1,1 +1,1 @@
-"""The fault suite: real processes under load, while things break. See docs/reliability.md."""
+"""The fault suite: real processes under load, while things break. See README.md."""

@@ -1,7 +1,8 @@
 """Plain torch in place of the GPU kernels that SGLang has no CPU version of.
 
 Each public function adapts a server's process before it starts. The scheduler, the radix cache and
-the pools stay SGLang's own.
+the pools stay SGLang's own. SGLang lacks CPU kernels for Mamba, and its `torch_native` back end
+mishandles windows and MLA's first prefill.
 """
 
 import os

@@ -2,19 +2,26 @@
 
 import random
 from collections import OrderedDict
+from contextlib import closing
 from functools import cache
 from itertools import accumulate, combinations, count, takewhile
 
 import pytest
 
+from kvstore.core.advice import read_advice
 from kvstore.core.index import Index, Table
+from kvstore.core.namespace import Namespace
 from kvstore.core.policy import history, learned
 from kvstore.core.policy.base import Arrival
 from kvstore.core.policy.choice import POLICIES
 from kvstore.core.policy.lessons import Lessons
-from kvstore.core.policy.odds import Odds
+from kvstore.core.policy.odds import Odds, band_of
+from kvstore.core.stats import Stats
+from kvstore.core.tenants import NO_TENANT
+from kvstore.tiers.host.tier import HostTier
 from kvstore.tools.plan.replay import NAMES, replay
 from kvstore.tools.plan.runs import Runs, as_runs
+from support.flood import SLOT, SMALL, serve
 from support.traffic import agents, as_keys, chats, paced_agents
 
 
@@ -150,7 +157,7 @@ def test_what_it_remembers_follows_the_tiers_size_within_bounds(monkeypatch, hel
     assert len(policy._expected) + len(policy._expected_before) < 2 * cohorts + 100
     assert policy._guard._lru_cohorts <= held + 4096
     waiting = {cohort for band in past._bands for cohort in band if cohort.away}
-    assert waiting == set(past._starting_at[0].values())
+    assert waiting == set(past._asked.values())
 
 
 def test_what_it_remembers_of_saves_is_bounded_though_no_time_passes(monkeypatch):
@@ -158,7 +165,7 @@ def test_what_it_remembers_of_saves_is_bounded_though_no_time_passes(monkeypatch
     past = history.History(Odds(), 0)
     for number in range(2000):
         past.add_unasked([b"%d" % number], 1, None, 0)
-    assert len(past._starting_at[None]) == sum(map(len, past._bands)) == 50
+    assert len(past._unasked) == sum(map(len, past._bands)) == 50
 
 
 def test_it_goes_by_each_conversations_own_pace():
@@ -189,6 +196,29 @@ def test_old_gains_do_not_hide_a_losing_streak():
     assert hits("default", chains, 300, skip=8000) > hits("lru", chains, 300, skip=8000) - 5 * 300
 
 
+@pytest.mark.parametrize("return_in", [600, 3600, "never"])
+def test_it_stops_following_advice_that_costs_hits(return_in, caplog):
+    runs = as_runs(as_keys(chats(4000)))
+    advised = sum(replay("default", runs, 400, advice=[read_advice(return_in)] * len(runs)))
+    assert advised > sum(replay("lru", runs, 400))
+    assert 1 <= len(caplog.records) <= 4
+
+
+def test_it_goes_on_following_advice_that_is_roughly_right(caplog):
+    seconds, requests = zip(*paced_agents(2000), strict=True)
+    draw, later, advice = random.Random(0), {}, []
+    for now, request in zip(reversed(seconds), reversed(requests), strict=True):
+        wait = (
+            (later[request[0]] - now) * draw.uniform(0.7, 1.4) if request[0] in later else "never"
+        )
+        advice.insert(0, read_advice(wait))
+        later[request[0]] = now
+    runs = as_runs(as_keys(requests))
+    advised = sum(replay("default", runs, 600, seconds, advice))
+    assert advised > sum(replay("default", runs, 600, seconds))
+    assert not caplog.records
+
+
 def test_what_it_has_learned_serves_another_from_its_first_request(monkeypatch):
     made = []
 
@@ -213,6 +243,49 @@ def test_runs_give_what_single_blocks_do_when_requests_lack_their_start(name, se
     singly = [Runs(chain, list(range(len(chain) + 1))) for chain in chains]
     expected = sum(replay(name, singly, 150))
     assert hits(name, chains, 150) == pytest.approx(expected, rel=0.03 * (name != "optimal"))
+
+
+def test_keys_that_repeat_leave_no_block_stuck():
+    index, table = index_with(), Table()
+    a, b, c, d = chain = as_keys([range(4)])[0]
+    index.record_request(table, chain)
+    blocks = index.publish_all(index.create_all(range(4), 1), table, chain, [None, a, b, c])
+    index.touch(blocks + blocks)
+    index.unpin(blocks)
+    index.record_request(table, [a, a, c])
+    assert [index.evict().key for _ in chain] == [d, c, b, a]
+
+
+def test_a_long_silence_is_caught_up_with_over_many_calls():
+    past = history.History(Odds(), 0)
+    for number in range(5000):
+        past.visit(0, [b"%d" % number], range(2), 0)
+    past.add_unwatched(3600)
+    assert len(past._bands[0]) > 2000
+    for _ in range(100):
+        past.add_unwatched(3600)
+    assert len(past._bands[band_of(3600)]) == 5000
+
+
+def hits_of_ranks(policy, seconds, chains, capacity, ranks):
+    """Each rank has the same keys in a namespace of its own, and an engine gets their shortest."""
+    now, hits = 0, 0
+    namespaces = [Namespace({**SMALL.fields, "shard": str(rank)}) for rank in range(ranks)]
+    with closing(HostTier(capacity * ranks * SLOT, Stats(), policy, clock=lambda: now)) as host:
+        for now, chain in zip(seconds, chains, strict=True):  # noqa: B007
+            hits += min(len(host.table(each).match(chain)) for each in namespaces)
+            for each in namespaces:
+                serve(host, NO_TENANT, chain, each)
+    return hits
+
+
+def test_several_ranks_gain_about_what_one_does():
+    chains = as_keys(chats(1000))
+    one, four, lru = (
+        hits_of_ranks(policy, range(1000), chains, 300, ranks)
+        for policy, ranks in (("default", 1), ("default", 4), ("lru", 4))
+    )
+    assert four - lru > 0.85 * (one - lru) > 0.2 * lru
 
 
 def leading(chain, held):

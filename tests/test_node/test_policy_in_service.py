@@ -14,9 +14,10 @@ from kvstore.tiers.disk.format import POLICY_FILE
 from kvstore.tiers.host.tier import HostTier
 from kvstore.tools.plan.replay import replay
 from kvstore.tools.plan.runs import as_runs
-from support.blocks import BLOCK_BYTES, fetch, save, tokens
+from support.blocks import BLOCK_BYTES, fetch, save, tokens, wipe
 from support.disks import wait_for_disk
 from support.flood import SLOT, SMALL
+from support.servers import ROOT
 from support.traffic import as_keys, paced_agents
 
 
@@ -61,6 +62,32 @@ def test_a_save_that_is_due_last_leaves_the_others_alone_and_is_not_dropped(
     with kvstore.Client(service.address) as router:
         held = [router.lookup(keys=x, namespace=store.namespace).host_blocks for x in (soon, late)]
     assert held == [16, 4]
+    assert service.status()["writes"]["declined_blocks"] == 12
+
+
+def test_a_prompt_that_was_turned_away_does_not_keep_its_start_out(start_service, open_store):
+    store = open_store(start_service(host_memory=20 * BLOCK_BYTES))
+    store.advise(first := store.keys(tokens(20, 1)), return_in=600)
+    store.advise(over := store.keys(tokens(10)), return_in="never")
+    for keys in (first, over):
+        save(store, keys)
+    wipe(store)
+    assert fetch(store, over[:6]).num_blocks == 0
+    save(store, over[:6])
+    wipe(store)
+    assert fetch(store, over[:6]).num_blocks == 6
+
+
+def test_a_save_may_follow_one_that_was_once_turned_away_and_is_now_reserved():
+    async def kept():
+        with closing(HostTier(100 * SLOT, Stats())) as host:
+            chain = Span(as_keys([range(20)])[0])
+            host.note_turned_away(SMALL, chain.keys[:10])
+            assert not Reservation(host, None, SMALL, chain.cut(10), optional=True).slots
+            Reservation(host, None, SMALL, chain.cut(0, 10), optional=True)
+            return len(Reservation(host, None, SMALL, chain.cut(10), True, optional=True).slots)
+
+    assert asyncio.run(kept()) == 10
 
 
 def test_with_a_lower_tier_every_save_reaches_it(start_service, open_store, redis):
@@ -77,6 +104,10 @@ def test_with_a_lower_tier_every_save_reaches_it(start_service, open_store, redi
 def returns_in(folder):
     lessons = Lessons.unpack((folder / POLICY_FILE).read_bytes())
     return round(sum(sum(kind.returned) for kind in lessons.kinds))
+
+
+def test_the_released_sample_opens():
+    assert returns_in(ROOT / "tests/data/disk_v1") == 4
 
 
 @pytest.mark.parametrize("damaged", [False, True])

@@ -55,7 +55,7 @@ def test_beside_a_flood_a_tenant_keeps_the_hits_of_its_share(
     monkeypatch, policy, flood_block, returning
 ):
     # So short a memory that the flood would empty a shared one.
-    monkeypatch.setattr(history, "MIN_MARKS", 500)
+    monkeypatch.setattr(history, "MIN_COHORTS", 150)
     requests = [(QUIET, chain[2:]) for chain in as_keys(chats(300, at_once=12))]
     flood = list(flooded(requests, 3, namespace_of(flood_block), returning))
     alone = hits(requests, 200, policy)[QUIET]
@@ -65,7 +65,7 @@ def test_beside_a_flood_a_tenant_keeps_the_hits_of_its_share(
 
 def test_a_flood_does_not_make_the_common_policy_forget_a_small_tenant(open_host, monkeypatch):
     monkeypatch.setattr(by_tenant, "MAX_LEARNERS", 1)
-    monkeypatch.setattr(history, "MIN_MARKS", 100)
+    monkeypatch.setattr(history, "MIN_COHORTS", 30)
     host = open_host(80, Quotas(0.25, {}), "default")
     send(host, FLOODER, [0])
     send(host, QUIET, [0])

@@ -8,13 +8,14 @@ fixed share of the tier is kept on a caller's word alone.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice, repeat
 from operator import attrgetter
 
 from kvstore.core.advice import Advice, Outlook
 from kvstore.core.index import Block, Table
 from kvstore.core.policy.base import Arrival, Policy
 from kvstore.core.policy.lessons import Lessons
+from kvstore.core.policy.trust import Trust
 
 # Advised blocks may fill this share of the tier however busy the other blocks are.
 TRUSTED_SHARE = 0.25
@@ -89,6 +90,7 @@ class Advised(Policy[Block]):
         # By the table's number, which outlives a clear, and the key.
         self._awaited: dict[tuple[int, bytes], AdvisedChain] = {}
         self.advised_size = 0
+        self._trust = Trust()
 
     def advise(
         self, advice: Advice, names: Sequence[tuple[Table, bytes]], length: int = 0
@@ -103,6 +105,8 @@ class Advised(Policy[Block]):
         return chain
 
     def extend(self, chain: AdvisedChain, names: Iterable[tuple[Table, bytes]]) -> None:
+        if not (self._trust.is_given or chain.advice.outlook is Outlook.RETAINED):
+            return
         held, awaited = dict[Block, None](), []
         for table, key in names:
             if block := table.blocks.get(key):
@@ -110,16 +114,15 @@ class Advised(Policy[Block]):
                     held[block] = None
             elif chain.may_take_from(self._awaited.get(name := (table.number, key))):
                 awaited.append(name)
+        if chain.advice.outlook is not Outlook.RETAINED:
+            self._ordinary.note_advised([key for _, key in awaited], held)
         self._adopt(list(held), chain)
         chain.awaited += awaited
         self._awaited.update(dict.fromkeys(awaited, chain))
 
     def withdraw(self, chain: AdvisedChain) -> None:
         del self._chains[chain]
-        for name in chain.awaited:
-            if self._awaited.get(name) is chain:
-                del self._awaited[name]
-        self._ordinary.use(self._make_ordinary([*chain.queue, *chain.parked]), None)
+        self._empty(chain)
 
     def request(self, arrival: Arrival, held: Sequence[Block | None]) -> None:
         now, returned = self._clock(), []
@@ -129,8 +132,19 @@ class Advised(Policy[Block]):
             advised = _advised_among(filter(None, held))
             ending = [x for x in advised if x.stamp.advice.outlook is not Outlook.RETAINED]
             returned = self._make_ordinary(ending)
+        if self._awaited:  # Advice whose save was turned away must not keep these out too.
+            for name in self._awaited.keys() & zip(repeat(arrival.scope), arrival.keys):
+                if self._awaited[name].advice.outlook is not Outlook.RETAINED:
+                    del self._awaited[name]
         self._ordinary.request(arrival, held)
         self._ordinary.use(returned, None)
+        if self._ordinary.guard:
+            self._trust.update(self._ordinary.guard, bool(self._chains))
+        if not self._trust.is_given and self.advised_size:
+            # A few at a time, since each takes the event loop's time.
+            doubted = (x for x in self._chains if x.advice.outlook is not Outlook.RETAINED)
+            for chain in list(islice((x for x in doubted if x.queue or x.parked), 4)):
+                self._empty(chain)
 
     def use(self, chain: Sequence[Block], parent: Block | None) -> None:
         now = self._clock()
@@ -218,6 +232,12 @@ class Advised(Policy[Block]):
                 yield block
                 if block.table is None:  # It must not count towards the trusted share.
                     self._let_go([block])
+
+    def _empty(self, chain: AdvisedChain) -> None:
+        for name in chain.awaited:
+            if self._awaited.get(name) is chain:
+                del self._awaited[name]
+        self._ordinary.use(self._make_ordinary([*chain.queue, *chain.parked]), None)
 
     def _adopt_awaited(self, blocks: Sequence[Block]) -> None:
         taken: dict[AdvisedChain, list[Block]] = {}

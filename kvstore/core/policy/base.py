@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kvstore.core.policy.lessons import Lessons
 from kvstore.core.tenants import NO_TENANT
+
+if TYPE_CHECKING:
+    from kvstore.core.policy.guard import Guard
 
 
 class Entry:
@@ -69,7 +72,7 @@ T = TypeVar("T", bound=Entry)
 class Arrival:
     """A request for a chain."""
 
-    # Equal keys are the same block only within a scope.
+    # Equal keys are the same block only within a scope, which is a rank or a layer group.
     scope: int
     keys: Sequence[bytes]
     # How many blocks come before each key, and in all.
@@ -82,6 +85,9 @@ class Arrival:
 
 
 class Policy(ABC, Generic[T]):
+    # Its comparison with LRU, if it keeps one.
+    guard: "Guard | None" = None
+
     def request(self, arrival: Arrival, held: Sequence[T | None]) -> None:
         """`held` has the block of each of its keys, or None."""
 
@@ -107,6 +113,9 @@ class Policy(ABC, Generic[T]):
     def turns_away(self, victim: T, scope: int, key: bytes) -> bool:
         """Whether the latest victim should rather stay, and this key's block not be written."""
         return False
+
+    def note_advised(self, keys: Iterable[bytes], blocks: Iterable[T] = ()) -> None:
+        """Advice now ranks these blocks, and those to be written under the keys."""
 
     def shorten(self, victim: T, blocks: int) -> None:
         """The planner is about to evict only this many of the blocks that a victim stands for."""

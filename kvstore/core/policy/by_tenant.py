@@ -5,7 +5,7 @@ requests, so no other tenant's traffic changes what it learns or remembers.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import attrgetter
@@ -87,6 +87,7 @@ class ByTenant(Policy[Any]):
     ) -> None:
         self._make_policy, self._capacity, self._quota_of = make_policy, capacity, quota_of
         self._common: Policy[TwinnedBlock] = make_policy()
+        self.guard = self._common.guard
         self._own: dict[bytes, _Own] = {}
         # These stay when their tenants have no blocks, and so keep what they have learned.
         self._learners: dict[bytes, _Own] = {}
@@ -124,6 +125,9 @@ class ByTenant(Policy[Any]):
             self._common.restore(block)
         if not (twin := block.twin or self._twins_of([block])[0]).older:
             self._own[block.tenant].policy.restore(twin)
+
+    def note_advised(self, keys: Iterable[bytes], blocks: Iterable[TwinnedBlock] = ()) -> None:
+        self._common.note_advised(keys, blocks)
 
     def lessons(self) -> Lessons | None:
         """Not a tenant's own, which would have to be erased with it."""

@@ -28,8 +28,8 @@ class Cohort(Entry):
         "past_lru",
         "pause",
         "prompt_blocks",
+        "ranks",
         "ring",
-        "scope",
         "time",
         "turn",
         "uses",
@@ -48,13 +48,14 @@ class Cohort(Entry):
         self.uses = 1
         # The band of the chain's usual pause between requests, once there has been one.
         self.pause: float | None = None
+        # How many ranks and layer groups have blocks in it. A hit needs those of them all.
+        self.ranks = 1
         # The cohort that carries on from this one in its prompt.
         self.deeper: Cohort | None = None
 
         # `History` keeps these: the blocks that have not come back, their keys' hashes, and
         # their share of the cohort as it began.
         self.away, self.hashes, self.weight = 0, NO_HASHES, 1.0
-        self.scope: int | None = None
         self.band = 0
 
         # `Ranking` keeps the seam of the ring of its blocks that may be evicted, deepest first.

@@ -31,9 +31,11 @@ class Guard:
         # In blocks: the hits gained over LRU, the hits that only LRU had, and the blocks that
         # were given up while LRU had them.
         self.lead = self.lost = self.risked = 0.0
+        # As the lead, but with no slack and no limit.
+        self.gained = 0
         # The most blocks that the tier has lately held.
         self.room = 0.0
-        self._prompt_blocks, self._requests, self._last_lru_hit = 0.0, 0, 0
+        self.prompt_blocks, self._requests, self._last_lru_hit = 0.0, 0, 0
         self._lru = empty_ring()
         self._lru_cohorts = self._lru_blocks = 0
         # The blocks that the tier holds and LRU would not.
@@ -41,10 +43,14 @@ class Guard:
 
     def count_request(self, blocks: int, tier_blocks: int) -> None:
         self._requests += 1
-        self._prompt_blocks += (blocks - self._prompt_blocks) / min(self._requests, 200)
+        self.prompt_blocks += (blocks - self.prompt_blocks) / min(self._requests, 200)
         self.room = max(self.room * _ROOM_KEPT, tier_blocks)
         if self._requests - self._last_lru_hit > _DRY_REQUESTS:
             self.lead += _DRY_SLACK * blocks
+
+    def count_rank(self, blocks: int) -> None:
+        """Another rank reports the latest request."""
+        self.prompt_blocks += blocks / min(self._requests, 200)
 
     def count_return(self, cohort: Cohort, blocks: int, hits: int) -> None:
         """A request has asked for this many of the cohort's blocks, and the tier had `hits`."""
@@ -55,6 +61,7 @@ class Guard:
         if lru_hits:
             self._last_lru_hit = self._requests
         self.lost += max(lru_hits - hits, 0)
+        self.gained += hits - lru_hits
         self.lead += hits - (1 - _SLACK) * lru_hits
 
     def add(self, cohort: Cohort, blocks: int) -> None:
@@ -90,9 +97,9 @@ class Guard:
     def owed_blocks(self) -> float:
         """How many of the blocks that LRU would not hold must go, before any others may."""
         self.lead = min(self.lead, _MOST_LEAD * self.room)
-        doubt = _FIRST_PROMPTS * self._prompt_blocks + 1
+        doubt = _FIRST_PROMPTS * self.prompt_blocks + 1
         cost = (_CAUTION * self.lost + doubt) / (self.risked + doubt)
-        cost += _FEW_PROMPTS * self._prompt_blocks / (self.room + 1)
+        cost += _FEW_PROMPTS * self.prompt_blocks / (self.room + 1)
         return self._extra - max(self.lead, 0) / min(cost, 1)
 
     def _set_in_lru(self, cohort: Cohort, blocks: int) -> None:

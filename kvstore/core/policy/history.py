@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from bisect import bisect_left
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -17,6 +17,10 @@ MIN_COHORTS, MAX_COHORTS = 1 << 14, 1 << 16
 _COHORTS_A_BLOCK, _HASHES_A_COHORT = 2, 64
 # An answer is saved a block at a time. For this long, its blocks join one cohort.
 _ANSWER_SECONDS = 30.0
+# A request's ranks report it within this time, and this many other requests.
+_RANKS_APART_SECONDS, _MAX_VISITS = 5.0, 256
+# After a long silence every cohort must move several bands. That is spread over the next calls.
+_MOST_MOVES = 2048
 # How far a chain's usual pause moves towards its latest.
 _LATEST_PAUSE_WEIGHT = 0.5
 
@@ -35,6 +39,18 @@ class Stretch(NamedTuple):
     cohort: Cohort
 
 
+class Visit(NamedTuple):
+    """A request."""
+
+    time: float
+    length: int
+    # The cohorts that it takes blocks from, and its own, deepest first.
+    taken: list[Stretch]
+    own: list[Stretch]
+    # Those that have reported it so far.
+    scopes: set[int]
+
+
 class _Part(NamedTuple):
     stop: int
     traits: tuple[str, int, int]
@@ -49,32 +65,37 @@ class History:
         self.now = self._last_request = now
         self.most_cohorts = MIN_COHORTS
         self._numbers = itertools.count()
-        # By scope, and by the hash of the first key that has not come back. Unasked blocks have
-        # the scope None, since they may be among those of a cohort that was evicted.
-        self._starting_at: dict[int | None, dict[int, Cohort]] = {}
+        # By the hash of their first key that has not come back. Unasked blocks are kept apart,
+        # since they may lie among those of a cohort that was evicted.
+        self._asked: dict[int, Cohort] = {}
+        self._unasked: dict[int, Cohort] = {}
+        # The latest requests, by their last key.
+        self._visits: OrderedDict[bytes, Visit] = OrderedDict()
         self._bands: list[deque[Cohort]] = [deque() for _ in range(BANDS)]
         self._num_cohorts = self._num_hashes = 0
 
     def size_for(self, tier_blocks: int) -> None:
         self.most_cohorts = min(max(_COHORTS_A_BLOCK * tier_blocks, MIN_COHORTS), MAX_COHORTS)
 
-    def visit(
-        self, scope: int, keys: Sequence[bytes], offsets: Sequence[int], now: float
-    ) -> tuple[list[Stretch], list[Stretch]]:
-        """Record a request. Returns the cohorts that it takes blocks from, and its own.
-
-        Its own are given deepest first.
-        """
+    def visit(self, scope: int, keys: Sequence[bytes], offsets: Sequence[int], now: float) -> Visit:
+        """Record a request. Its ranks and layer groups each report it, and get the same answer."""
         self._age(now)
-        self._odds.count_request(self.now - self._last_request)
-        self._last_request = self.now
-        hashes = array("q", map(hash, keys))
-        asked = list(self._take(scope, hashes, offsets))
-        unasked = list(self._take(None, hashes, offsets))
-        own = self._sort(asked, offsets)
-        for start, stop, cohort in own:
-            self._remember(cohort, scope, hashes[start:stop], offsets[stop] - offsets[start])
-        return asked + unasked, own
+        visit = self._visits.pop(keys[-1], None)
+        is_recent = visit and self.now - visit.time < _RANKS_APART_SECONDS
+        if not (visit and is_recent and visit.length == len(keys) and scope not in visit.scopes):
+            self._odds.count_request(self.now - self._last_request)
+            self._last_request = self.now
+            hashes = array("q", map(hash, keys))
+            asked = list(self._take(self._asked, hashes, offsets))
+            taken = asked + list(self._take(self._unasked, hashes, offsets))
+            visit = Visit(self.now, len(keys), taken, self._sort(asked, offsets), set())
+            for start, stop, cohort in visit.own:
+                self._remember(cohort, hashes[start:stop], offsets[stop] - offsets[start])
+        visit.scopes.add(scope)
+        self._visits[keys[-1]] = visit
+        if len(self._visits) > _MAX_VISITS:
+            self._visits.popitem(last=False)
+        return visit
 
     def add_unasked(
         self, keys: Sequence[bytes], blocks: int, after: Cohort | None, now: float
@@ -82,11 +103,16 @@ class History:
         """The cohort of blocks that were generated, hinted at, or saved for another engine."""
         self._age(now)
         hashes = array("q", map(hash, keys))
+        # Each rank saves the same keys.
+        known = self._unasked.get(hashes[0])
+        if known and self.now - known.time < _ANSWER_SECONDS:
+            return known
         is_answer = after and after.kind.traits.role == UNASKED and after.away and after.weight == 1
         if after and is_answer and self.now - after.time < _ANSWER_SECONDS:
-            after.hashes += hashes
-            after.away += blocks
-            self._num_hashes += len(hashes)
+            if hashes[0] not in after.hashes:
+                after.hashes += hashes
+                after.away += blocks
+                self._num_hashes += len(hashes)
             return after
         turn, pause = (after.turn, after.pause) if after else (0, None)
         # Here `new_blocks` tells an answer from blocks that follow nothing.
@@ -94,28 +120,22 @@ class History:
         cohort.turn, cohort.pause = turn, pause
         if after and not after.deeper:
             after.deeper = cohort
-        # Each rank saves the same keys, and only the first is followed.
-        if not self._find(None, hashes[0]):
-            self._remember(cohort, None, hashes, blocks)
+        self._remember(cohort, hashes, blocks)
         return cohort
 
     def add_unwatched(self, now: float) -> Cohort:
         self._age(now)
         return self._create(_UNWATCHED)
 
-    def _find(self, scope: int | None, first_hash: int) -> Cohort | None:
-        return self._starting_at.get(scope, {}).get(first_hash)
-
     def _take(
-        self, scope: int | None, hashes: "array[int]", offsets: Sequence[int]
+        self, starting_at: dict[int, Cohort], hashes: "array[int]", offsets: Sequence[int]
     ) -> Iterator[Stretch]:
         """Count the return of each remembered stretch of these keys, and forget it."""
-        starting_at = self._starting_at.get(scope)
         found = map(starting_at.__contains__, hashes) if starting_at else ()
         stop = 0
         for start in list(itertools.compress(itertools.count(), found)):
             # A caller's keys may repeat.
-            if start < stop or not (cohort := self._find(scope, hashes[start])):
+            if start < stop or not (cohort := starting_at.get(hashes[start])):
                 continue
             stop = start + _common_length(cohort.hashes, hashes, start)
             blocks = min(offsets[stop] - offsets[start], cohort.away)
@@ -126,7 +146,7 @@ class History:
             self._forget(cohort)
             if rest and away:
                 cohort.weight = weight
-                self._enter(cohort, scope, rest, away)
+                self._enter(cohort, rest, away)
             yield Stretch(start, stop, cohort)
 
     def _sort(self, taken: list[Stretch], offsets: Sequence[int]) -> list[Stretch]:
@@ -173,10 +193,8 @@ class History:
     def _create(self, traits: Traits) -> Cohort:
         return Cohort(self._odds.kind_of(traits), self.now, next(self._numbers))
 
-    def _remember(
-        self, cohort: Cohort, scope: int | None, hashes: "array[int]", blocks: int
-    ) -> None:
-        self._enter(cohort, scope, hashes, blocks)
+    def _remember(self, cohort: Cohort, hashes: "array[int]", blocks: int) -> None:
+        self._enter(cohort, hashes, blocks)
         cohort.kind.waited[0] += 0.5
         self._bands[0].append(cohort)
         self._num_cohorts += 1
@@ -185,28 +203,30 @@ class History:
             self._forget(next(filter(None, reversed(self._bands))).popleft())
             self._num_cohorts -= 1
 
-    def _enter(self, cohort: Cohort, scope: int | None, hashes: "array[int]", blocks: int) -> None:
-        if other := self._find(scope, hashes[0]):
+    def _enter(self, cohort: Cohort, hashes: "array[int]", blocks: int) -> None:
+        if other := self._starts_for(cohort).get(hashes[0]):
             self._forget(other)
-        self._starting_at.setdefault(scope, {})[hashes[0]] = cohort
-        cohort.scope, cohort.hashes, cohort.away = scope, hashes, blocks
+        self._starts_for(cohort)[hashes[0]] = cohort
+        cohort.hashes, cohort.away = hashes, blocks
         self._num_hashes += len(hashes)
+
+    def _starts_for(self, cohort: Cohort) -> dict[int, Cohort]:
+        return self._unasked if cohort.kind.traits.role == UNASKED else self._asked
 
     def _forget(self, cohort: Cohort) -> None:
         if cohort.away:
-            starting_at = self._starting_at[cohort.scope]
-            del starting_at[cohort.hashes[0]]
-            if not starting_at:
-                del self._starting_at[cohort.scope]
+            del self._starts_for(cohort)[cohort.hashes[0]]
             self._num_hashes -= len(cohort.hashes)
             cohort.away, cohort.hashes = 0, NO_HASHES
 
     def _age(self, now: float) -> None:
         """A cohort counts as waiting for half of a band when it enters, and half when it leaves."""
         now = self.now = max(now, self.now)
+        moves = 0
         for band, cohorts in enumerate(self._bands):
             born_by = now - BAND_STARTS[band + 1]
-            while cohorts and cohorts[0].time <= born_by:
+            while cohorts and cohorts[0].time <= born_by and moves < _MOST_MOVES:
+                moves += 1
                 if (cohort := cohorts.popleft()).away and band + 1 < BANDS:
                     waited, half = cohort.kind.waited, cohort.weight / 2
                     waited[band] += half

@@ -24,39 +24,49 @@ class Learned(Policy[T]):
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._odds, self._guard = clock, Odds(), Guard()
+        self.guard = self._guard
         self._history, self._ranking = History(self._odds, clock()), Ranking(self._odds)
         # Blocks that lie behind a window, and go first.
         self._passed = empty_ring()
         # The cohorts of blocks that were asked for and may soon be written, in two generations.
         self._expected: dict[bytes, Cohort] = {}
         self._expected_before: dict[bytes, Cohort] = {}
+        # Once one rank has lost a cohort's blocks, the other ranks' are of no use, and go next.
+        self._unfinished: Cohort | None = None
         # A new block must be worth this much to replace the latest victim.
         self._bar = 0.0
 
     def request(self, arrival: Arrival, held: Sequence[T | None]) -> None:
         history, guard, keys, offsets = self._history, self._guard, arrival.keys, arrival.offsets
+        if not keys:
+            return
         history.size_for(arrival.tier_blocks)
         if len(self._expected) > history.most_cohorts:
             self._expected, self._expected_before = {}, self._expected
-        taken, own = history.visit(arrival.scope, keys, offsets, self._clock())
+        visit = history.visit(arrival.scope, keys, offsets, self._clock())
         self._ranking.set_time(history.now)
-        guard.count_request(offsets[-1], arrival.tier_blocks)
-        for start, stop, cohort in taken:
-            hits = _count(filter(None, held[start:stop]))
+        if len(visit.scopes) == 1:
+            guard.count_request(offsets[-1], arrival.tier_blocks)
+        else:
+            guard.count_rank(offsets[-1])
+        for start, stop, cohort in visit.taken:
+            # What lies behind a window is not missed.
+            needed = min(max(start, arrival.passed), stop)
+            hits = min(needed - start, cohort.in_lru) + _count(filter(None, held[needed:stop]))
             guard.count_return(cohort, offsets[stop] - offsets[start], hits)
-        for start, stop, cohort in own:
-            blocks = held[start:stop]
+        for start, stop, cohort in visit.own:
+            blocks, cohort.ranks = held[start:stop], len(visit.scopes)
             guard.add(cohort, offsets[stop] - offsets[start])
             # Another request may end inside a shared prefix, but a chain seldom turns back.
             behind = 0 if cohort.kind.traits.role == SHARED else max(arrival.passed - start, 0)
             self._take_over(blocks[behind:], cohort)
             self._take_over(blocks[:behind], cohort, self._passed)
-            if cohort.held < offsets[stop] - offsets[start]:
+            if _count(filter(None, blocks)) < offsets[stop] - offsets[start]:
                 self._expected.update(dict.fromkeys(keys[start:stop], cohort))
 
     def use(self, chain: Sequence[T], parent: T | None) -> None:
         """One request reads and writes a block many times, so only its arrival counts as a use."""
-        unranked = [block for block in chain if block.older is None]
+        unranked = [block for block in dict.fromkeys(chain) if block.older is None]
         if not unranked:
             return
         first = chain.index(unranked[0])
@@ -78,7 +88,7 @@ class Learned(Policy[T]):
             after = cohort
 
     def use_without_learning(self, chain: Sequence[T]) -> None:
-        if chain:
+        if chain := list(dict.fromkeys(chain)):
             cohort = self._history.add_unwatched(self._clock())
             self._ranking.set_time(self._history.now)
             self._guard.add(cohort, _count(chain))
@@ -88,6 +98,8 @@ class Learned(Policy[T]):
     def victims(self) -> Iterator[T]:
         guard, ranking, self._bar = self._guard, self._ranking, 0.0
         yield from drain(self._passed)
+        if self._unfinished and self._unfinished.ring:
+            yield from self._drain_deepest(self._unfinished)
         for cohort in guard.evict_from_lru():
             ranking.mark_past_lru(cohort)
         # The guard hears of evictions only after the last step, so they are counted here.
@@ -102,7 +114,7 @@ class Learned(Policy[T]):
                 owed, most = owed - block.blocks, most - block.blocks
                 given[block.stamp] = given.get(block.stamp, 0) + block.blocks
                 yield block
-                if most <= 0:
+                if most <= 0 and cohort.ranks == 1:
                     break
         is_behind = guard.lead < 1
         while chosen := ranking.oldest() if is_behind else ranking.least():
@@ -134,6 +146,11 @@ class Learned(Policy[T]):
                 self._guard.count_evicted(cohort, _count(alike))
             super().discard(alike)
             self._let_go(cohort, alike)
+
+    def note_advised(self, keys: Iterable[bytes], blocks: Iterable[T] = ()) -> None:
+        for cohort in {*map(self._expected.get, keys), *map(_stamp_of, blocks)}:
+            while type(cohort) is Cohort:
+                cohort.given_up, cohort = True, cohort.deeper
 
     def shorten(self, victim: T, blocks: int) -> None:
         if victim.stamp:
@@ -167,8 +184,11 @@ class Learned(Policy[T]):
     def _take_over(
         self, held: Sequence[T | None], cohort: Cohort, seam: Entry | None = None
     ) -> None:
-        """They join the cohort, and those that are ranked join its ring or the one given."""
-        for old, group in groupby(reversed(list(filter(None, held))), _stamp_of):
+        """They join the cohort, and those that are ranked join its ring or the one given.
+
+        A caller's keys may repeat, so the same block can come twice.
+        """
+        for old, group in groupby(reversed(dict.fromkeys(filter(None, held))), _stamp_of):
             if old is not None and type(old) is not Cohort:  # They are under advice.
                 continue
             blocks = list(group)
@@ -191,7 +211,10 @@ class Learned(Policy[T]):
         while deeper:
             cohort, deeper = deeper if deeper.ring else cohort, deeper.deeper
         assert cohort.ring
+        if cohort.ranks > 1:
+            self._unfinished = cohort
         yield from drain(cohort.ring)
+        self._unfinished = None
         self._ranking.remove(cohort)
 
 

@@ -166,7 +166,9 @@ def check_contents(path: Path) -> None:
                 )
             if item.name not in format.FILES or not stat.S_ISREG(found.st_mode):
                 raise Refusal(
-                    path, f"holds {item.name!r}, which is not kvstore's: name a new or empty folder"
+                    path,
+                    f"holds {item.name!r}, which is not kvstore's: move it away, or name a new or"
+                    " empty folder",
                 )
             if found.st_uid != os.geteuid():
                 raise Refusal(

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -49,7 +49,7 @@ class HostTier:
         self._places = Places()
         self._hidden: Counter[bytes] = Counter()
         # The last keys of saves that were lately turned away. What follows one could never hit.
-        self._dead_ends: deque[tuple[str, bytes | None]] = deque(maxlen=_MAX_DEAD_ENDS)
+        self._dead_ends: dict[tuple[str, bytes | None], None] = {}
         # Where the last search for a run gave up, if it did.
         self._search_from: int | None = None
         self._by_quota: QuotaIndex | None = None
@@ -160,8 +160,14 @@ class HostTier:
         return blocks, is_turned_away
 
     def note_turned_away(self, namespace: Namespace, keys: Sequence[bytes]) -> None:
-        self._stats.host["evicted_blocks"] += len(keys)
-        self._dead_ends.append((namespace.id, keys[-1]))
+        self._stats.declined_blocks += len(keys)
+        self._dead_ends[namespace.id, keys[-1]] = None
+        if len(self._dead_ends) > _MAX_DEAD_ENDS:
+            del self._dead_ends[next(iter(self._dead_ends))]
+
+    def note_reserved(self, namespace: Namespace, last_key: bytes) -> None:
+        """A save may follow this key before it is published."""
+        self._dead_ends.pop((namespace.id, last_key), None)
 
     def is_dead_end(self, namespace: Namespace, key: bytes | None) -> bool:
         is_absent = key is not None and key not in self.table(namespace).blocks

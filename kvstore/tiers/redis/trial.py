@@ -109,7 +109,7 @@ class Trial:
             )
             finding = f"{name} refuses {', '.join(refused)}"
             return [*checks, result("redis commands", finding, advice)]
-        finding = f"{name} allows all that are needed"
+        finding = f"{name} allows every command that kvstore needs"
         if refused := self._refused(_OPTIONAL_COMMANDS):
             finding += f", but not the optional {', '.join(refused)}"
         return [*checks, result("redis commands", finding)]

@@ -1,6 +1,7 @@
 """Advice inside requests, and lookups of vLLM's own cache."""
 
 import itertools
+import json
 import math
 
 import pytest
@@ -179,3 +180,18 @@ def test_never_leaves_a_shared_start_of_a_window_alone(shaped, service):
         wait_for_advice(service, accepted=number + 1)
         held.append(service.status()["advice"]["host_bytes"])
     assert held[1] == 2 * held[0] < service.status()["host"]["used_bytes"]
+
+
+def test_the_service_hears_once_of_a_requests_whole_prompt_and_its_advice(
+    patient, start_service, scratch
+):
+    service = start_service(trace_file=(trace := scratch / "trace.jsonl"))
+    engine, tokens = patient(service), prompt(230)
+    finish(engine, tokens[:120])
+    finish(engine, tokens, **ours(return_in=30))
+    finish(engine, tokens)  # vLLM's own cache has all of this one.
+    wait_until(lambda: trace.read_text().count("\n") >= 3)
+    first, second, third = map(json.loads, trace.read_text().splitlines())
+    assert (second["input_length"], second["return_in"]) == (224, 30)
+    assert third["hash_ids"] == second["hash_ids"]
+    assert third["hash_ids"][: len(first["hash_ids"])] == first["hash_ids"]
