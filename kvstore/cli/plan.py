@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -185,6 +186,9 @@ def plan(
     """
     options["tokenizer"] = options["tokenizer"] or options["model"]
     reading = Reading(**{each.name: options.pop(each.name) for each in dataclasses.fields(Reading)})
+    logging.getLogger("kvstore.core.policy").setLevel(
+        logging.ERROR
+    )  # Its warnings are a service's.
     if blocks and host_memory:
         raise click.UsageError("give --blocks or --host-memory, not both")
     if (node_link or redis_link) and not redis_memory:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
+from typing import TypeGuard
 
 from kvstore.core.policy.base import Arrival, Entry, Policy, T, drain, empty_ring, move_to_end
 from kvstore.core.policy.cohort import Cohort
@@ -71,14 +72,15 @@ class Learned(Policy[T]):
             return
         first = chain.index(unranked[0])
         before = chain[first - 1] if first else parent
-        after = before.stamp if before and type(before.stamp) is Cohort else None
+        after = before.stamp if before and self._is_ours(before.stamp) else None
         expected, expected_before = self._expected.get, self._expected_before.get
         cohorts = [x.stamp or expected(x.key) or expected_before(x.key) for x in unranked]
         start = 0
         for cohort, alike in groupby(cohorts):
             blocks = unranked[start : (start := start + len(list(alike)))]
-            cohort = cohort or self._add_unasked(blocks, after)
-            new = [block for block in blocks if block.stamp is None]
+            if not self._is_ours(cohort):
+                cohort = self._add_unasked(blocks, after)
+            new = [block for block in blocks if block.stamp is not cohort]
             for block in new:
                 block.stamp = cohort
             self._guard.count_held(cohort, _count(new))
@@ -123,7 +125,7 @@ class Learned(Policy[T]):
 
     def restore(self, block: T) -> None:
         # A block that was published and never used has no cohort.
-        seam = self._ranking.ring_of(block.stamp) if block.stamp else self._passed
+        seam = self._ranking.ring_of(block.stamp) if self._is_ours(block.stamp) else self._passed
         block.link(seam, seam.newer)
 
     def turns_away(self, victim: T, scope: int, key: bytes) -> bool:
@@ -142,7 +144,7 @@ class Learned(Policy[T]):
     def discard(self, blocks: Sequence[T]) -> None:
         for cohort, group in groupby(blocks, _stamp_of):
             alike = list(group)
-            if cohort and alike[0].older is None:  # It was a victim.
+            if self._is_ours(cohort) and alike[0].older is None:  # It was a victim.
                 self._guard.count_evicted(cohort, _count(alike))
             super().discard(alike)
             self._let_go(cohort, alike)
@@ -173,6 +175,10 @@ class Learned(Policy[T]):
         guard = self._guard
         guard.lead, guard.lost, guard.risked = lessons.lead, lessons.lost, lessons.risked
 
+    def _is_ours(self, stamp: object) -> TypeGuard[Cohort]:
+        """A block that was pinned while a tenant changed policies has the old one's stamp."""
+        return type(stamp) is Cohort and self._odds.kinds.get(stamp.kind.traits) is stamp.kind
+
     def _add_unasked(self, blocks: Sequence[T], after: Cohort | None) -> Cohort:
         keys, count = [block.key for block in blocks], _count(blocks)
         cohort = self._history.add_unasked(keys, count, after, self._clock())
@@ -200,7 +206,7 @@ class Learned(Policy[T]):
             self._let_go(old, blocks)
 
     def _let_go(self, cohort: Cohort | None, blocks: Sequence[T]) -> None:
-        if cohort:
+        if self._is_ours(cohort):
             self._guard.count_held(cohort, -_count(blocks))
             if not cohort.held:
                 self._ranking.remove(cohort)

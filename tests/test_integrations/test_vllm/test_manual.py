@@ -7,7 +7,7 @@ import urllib.request
 from contextlib import ExitStack
 
 import pytest
-from vllm.entrypoints.openai.cli_args import make_arg_parser
+from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kvstore.config.connector import ConnectorSettings
