@@ -7,6 +7,7 @@ import torch
 from transformers import GenerationMixin
 
 from kvstore.integrations.transformers.forward import forward_parameters
+from kvstore.integrations.transformers.parts import IS_CURRENT
 
 # Arguments that `generate` keeps for itself. The rest are settings, or go to the model.
 _GENERATE_ARGUMENTS = {
@@ -108,6 +109,8 @@ class Call:
         if config.cache_implementation not in _REPLACEABLE_CACHES:
             return f"cache_implementation is {config.cache_implementation}"
         unsafe = ["token_healing", "is_assistant"]
+        if not IS_CURRENT:  # Its chunks would start at the first token, whatever the cache holds.
+            unsafe.append("prefill_chunk_size")
         if config.return_dict_in_generate:
             # These outputs have an entry for every token of the prompt, which a hit would lack.
             unsafe += ["output_attentions", "output_hidden_states"]

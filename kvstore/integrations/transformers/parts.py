@@ -18,9 +18,9 @@ _KINDS: dict[type, tuple[bool, bool]] = {
     cache_utils.DynamicSlidingWindowLayer: (True, False),
 }
 # vLLM and SGLang hold transformers to earlier releases, whose other layers are laid out otherwise.
-_IS_CURRENT = hasattr(cache_utils, "DynamicCompressedLayer")
-EmptyLayer: Any = cache_utils.DummyLayer if _IS_CURRENT else cache_utils.DynamicLayer
-if _IS_CURRENT:
+IS_CURRENT = hasattr(cache_utils, "DynamicCompressedLayer")
+EmptyLayer: Any = cache_utils.DummyLayer if IS_CURRENT else cache_utils.DynamicLayer
+if IS_CURRENT:
     _KINDS |= {
         cache_utils.DynamicCompressedLayer: (True, False),
         cache_utils.LinearAttentionLayer: (False, True),
@@ -117,7 +117,7 @@ def find_parts(model: Any) -> Samples:
         if type(layer) not in _KINDS:
             raise ValueError(
                 f"layer {number} of {name} has a {type(layer).__name__}, which kvstore cannot store"
-                + ("" if _IS_CURRENT else " before transformers 5.27")
+                + ("" if IS_CURRENT else " before transformers 5.27")
             )
     feed(model, cache, _PROBE, 0)
     found: dict[Part, dict[str, torch.Tensor]] = {}

@@ -7,10 +7,14 @@ import urllib.request
 from contextlib import ExitStack
 
 import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+import kvstore
 from kvstore.config.connector import ConnectorSettings
+from kvstore.integrations.transformers import CachedModel
 from kvstore.tools.local_redis import free_port
 from support.manual import MODEL, SOCKET, Shell, blocks, commands, commands_of
 from support.servers import ROOT, wait_until
@@ -115,3 +119,14 @@ def test_the_commands_that_need_transformers_work_with_vllms_own(scratch):
     assert (plan["token_bytes"], plan["results"][0]["hit_rate"]) == (23040, 0.5)
     demo = json.loads(shell.run("kvstore demo --prompt-file text --json"))
     assert demo["same_tokens"] and demo["disk"]["from_disk"]
+
+
+def test_generate_with_vllms_transformers_hits_or_says_why_not():
+    config = LlamaConfig(vocab_size=99, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
+    model, prompt = LlamaForCausalLM(config).eval(), torch.arange(3, 60)[None]
+    expected = model.generate(prompt, max_new_tokens=4)
+    with CachedModel(model, kvstore.CacheConfig(num_gpu_blocks_override=8)) as cached:
+        for options, hit in (({}, 0), ({}, 48), ({"prefill_chunk_size": 8}, 0)):
+            assert torch.equal(cached.generate(prompt, max_new_tokens=4, **options), expected)
+            assert cached.last_hit.num_tokens == hit
+        assert "prefill_chunk_size" in cached.last_hit.detail
