@@ -18,6 +18,9 @@ from kvstore.core.text import format_size
 
 # Python's mmap module has none of these.
 _MAP_FIXED, _PROT_NONE, _MADV_COLLAPSE = 0x10, 0, 25
+# Pythons that are built for an old C library, as conda's is, lack these and `os.memfd_create`.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 2, 4
 _HUGE_PAGE = 2 << 20
 _MOST_HOLES = 16
 
@@ -41,7 +44,8 @@ def create_arena(size: int, nodes: Sequence[int] = ()) -> int:
     """A descriptor for `size` bytes, which lie on these NUMA nodes in turn, 2 MiB at a time."""
     if sys.platform != "linux":
         raise ConfigError("kvstore's service runs only on Linux")
-    descriptor = os.memfd_create("kvstore-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    if (descriptor := _libc.memfd_create(b"kvstore-arena", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0:
+        raise OSError(code := ctypes.get_errno(), f"memfd_create: {os.strerror(code)}")
     try:
         os.ftruncate(descriptor, size)
         # Allocated now, so that a shortage is an error here and not a SIGBUS later.
@@ -55,8 +59,8 @@ def create_arena(size: int, nodes: Sequence[int] = ()) -> int:
     except OSError as error:
         os.close(descriptor)
         raise ConfigError(f"host_memory: no {format_size(size)}: {error.strerror}") from None
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    return descriptor
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
+    return int(descriptor)
 
 
 def map_arena(descriptor: int, size: int, populate: bool = True) -> mmap.mmap:

@@ -57,3 +57,16 @@ def test_mapping_it_leaves_no_address_space_behind(cleanup):
     before = reserved()
     with arena.map_arena(descriptor, size):
         assert reserved() <= before
+
+
+def test_an_arena_is_sealed_under_a_python_that_lacks_the_calls_for_it(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    monkeypatch.delattr("fcntl.F_ADD_SEALS", raising=False)
+    descriptor = arena.create_arena(1 << 20)
+    try:
+        assert not os.get_inheritable(descriptor)
+        for size in (0, 2 << 20):
+            with pytest.raises(PermissionError):
+                os.ftruncate(descriptor, size)
+    finally:
+        os.close(descriptor)
