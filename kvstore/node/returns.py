@@ -9,7 +9,7 @@ from kvstore.core.advice import Advice, Outlook
 from kvstore.core.index import Table
 from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
-from kvstore.core.policy.advised import AdvisedChain
+from kvstore.core.policy.advised_chain import AdvisedChain
 from kvstore.core.stats import Stats
 from kvstore.tiers.host.tier import HostTier
 

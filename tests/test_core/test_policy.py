@@ -155,7 +155,7 @@ def test_what_it_remembers_follows_the_tiers_size_within_bounds(monkeypatch, hel
     past = policy._history
     assert sum(map(len, past._bands)) == cohorts
     assert len(policy._expected) + len(policy._expected_before) < 2 * cohorts + 100
-    assert policy._guard._lru_cohorts <= held + 4096
+    assert policy.guard._lru_cohorts <= held + 4096
     waiting = {cohort for band in past._bands for cohort in band if cohort.away}
     assert waiting == set(past._asked.values())
 

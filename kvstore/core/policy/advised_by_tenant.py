@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from kvstore.core.index import Block, sizes_by_tenant
-from kvstore.core.policy.advised import TRUSTED_SHARE, Advised, AdvisedChain, ChainRanking
+from kvstore.core.policy.advised import TRUSTED_SHARE, Advised
+from kvstore.core.policy.advised_chain import AdvisedChain, ChainRanking
 from kvstore.core.policy.by_tenant import ByTenant
 
 

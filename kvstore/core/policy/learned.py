@@ -23,9 +23,10 @@ _stamp_of, _blocks_of = attrgetter("stamp"), attrgetter("blocks")
 class Learned(Policy[T]):
     """A block's stamp is its cohort. O(1) a block, amortized, since the kinds are few."""
 
+    guard: Guard
+
     def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock, self._odds, self._guard = clock, Odds(), Guard()
-        self.guard = self._guard
+        self._clock, self._odds, self.guard = clock, Odds(), Guard()
         self._history, self._ranking = History(self._odds, clock()), Ranking(self._odds)
         # Blocks that lie behind a window, and go first.
         self._passed = empty_ring()
@@ -38,7 +39,7 @@ class Learned(Policy[T]):
         self._bar = 0.0
 
     def request(self, arrival: Arrival, held: Sequence[T | None]) -> None:
-        history, guard, keys, offsets = self._history, self._guard, arrival.keys, arrival.offsets
+        history, guard, keys, offsets = self._history, self.guard, arrival.keys, arrival.offsets
         if not keys:
             return
         history.size_for(arrival.tier_blocks)
@@ -83,7 +84,7 @@ class Learned(Policy[T]):
             new = [block for block in blocks if block.stamp is not cohort]
             for block in new:
                 block.stamp = cohort
-            self._guard.count_held(cohort, _count(new))
+            self.guard.count_held(cohort, _count(new))
             seam = self._ranking.ring_of(cohort)
             # Those that carry on from the cohort's other blocks must go before them.
             move_to_end(seam.newer if cohort is after else seam, reversed(blocks))
@@ -93,12 +94,12 @@ class Learned(Policy[T]):
         if chain := list(dict.fromkeys(chain)):
             cohort = self._history.add_unwatched(self._clock())
             self._ranking.set_time(self._history.now)
-            self._guard.add(cohort, _count(chain))
+            self.guard.add(cohort, _count(chain))
             self._take_over(chain, cohort)
             move_to_end(self._ranking.ring_of(cohort), reversed(chain))
 
     def victims(self) -> Iterator[T]:
-        guard, ranking, self._bar = self._guard, self._ranking, 0.0
+        guard, ranking, self._bar = self.guard, self._ranking, 0.0
         yield from drain(self._passed)
         if self._unfinished and self._unfinished.ring:
             yield from self._drain_deepest(self._unfinished)
@@ -130,11 +131,11 @@ class Learned(Policy[T]):
 
     def turns_away(self, victim: T, scope: int, key: bytes) -> bool:
         cohort = self._expected.get(key) or self._expected_before.get(key)
-        if not cohort or cohort.prompt_blocks < _LEAST_TURNED_AWAY * self._guard.room:
+        if not cohort or cohort.prompt_blocks < _LEAST_TURNED_AWAY * self.guard.room:
             return False
         if self._ranking.worth(cohort) >= self._bar:
             return False
-        self._guard.count_turned_away(cohort)
+        self.guard.count_turned_away(cohort)
         return True
 
     def is_promising(self, block: T) -> bool:
@@ -145,7 +146,7 @@ class Learned(Policy[T]):
         for cohort, group in groupby(blocks, _stamp_of):
             alike = list(group)
             if self._is_ours(cohort) and alike[0].older is None:  # It was a victim.
-                self._guard.count_evicted(cohort, _count(alike))
+                self.guard.count_evicted(cohort, _count(alike))
             super().discard(alike)
             self._let_go(cohort, alike)
 
@@ -156,15 +157,15 @@ class Learned(Policy[T]):
 
     def shorten(self, victim: T, blocks: int) -> None:
         if victim.stamp:
-            self._guard.count_evicted(victim.stamp, blocks)
-            self._guard.count_held(victim.stamp, -blocks)
+            self.guard.count_evicted(victim.stamp, blocks)
+            self.guard.count_held(victim.stamp, -blocks)
 
     def lessons(self) -> Lessons:
         kinds = [
             KindRecord(**traits._asdict(), waited=kind.waited, returned=kind.returned)
             for traits, kind in self._odds.kinds.items()
         ]
-        guard = self._guard
+        guard = self.guard
         return Lessons(kinds=kinds, lead=max(guard.lead, 0), lost=guard.lost, risked=guard.risked)
 
     def recall(self, lessons: Lessons) -> None:
@@ -172,7 +173,7 @@ class Learned(Policy[T]):
             kind = self._odds.kind_of(Traits(each.role, each.turns, each.new_blocks, each.rhythm))
             kind.waited, kind.returned = each.waited, each.returned
         self._odds.settle()
-        guard = self._guard
+        guard = self.guard
         guard.lead, guard.lost, guard.risked = lessons.lead, lessons.lost, lessons.risked
 
     def _is_ours(self, stamp: object) -> TypeGuard[Cohort]:
@@ -184,7 +185,7 @@ class Learned(Policy[T]):
         cohort = self._history.add_unasked(keys, count, after, self._clock())
         if cohort is not after:
             self._ranking.set_time(self._history.now)
-        self._guard.add(cohort, count)
+        self.guard.add(cohort, count)
         return cohort
 
     def _take_over(
@@ -202,12 +203,12 @@ class Learned(Policy[T]):
                 block.stamp = cohort
             if ranked := [block for block in blocks if block.older is not None]:
                 move_to_end(seam or self._ranking.ring_of(cohort), ranked)
-            self._guard.count_held(cohort, _count(blocks))
+            self.guard.count_held(cohort, _count(blocks))
             self._let_go(old, blocks)
 
     def _let_go(self, cohort: Cohort | None, blocks: Sequence[T]) -> None:
         if self._is_ours(cohort):
-            self._guard.count_held(cohort, -_count(blocks))
+            self.guard.count_held(cohort, -_count(blocks))
             if not cohort.held:
                 self._ranking.remove(cohort)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvstore.core.advice import Advice
-from kvstore.core.policy.advised import seconds_to_next_use
+from kvstore.core.policy.advised_chain import seconds_to_next_use
 
 _MAX_CHAINS = 4096
 

@@ -4,7 +4,8 @@ import heapq
 
 from kvstore.core.advice import Advice
 from kvstore.core.index import Table
-from kvstore.core.policy.advised import Advised, AdvisedChain
+from kvstore.core.policy.advised import Advised
+from kvstore.core.policy.advised_chain import AdvisedChain
 
 
 class Hints:
