@@ -9,8 +9,8 @@ from kvstore.cli.fleet import Fleet, Node, NotHereError, ask, group_by, predates
 from kvstore.cli.fleet_report import name_nodes, node_table, report_nodes
 from kvstore.cli.options import with_fleet
 from kvstore.cli.output import progress_bar, report
-from kvstore.client.admin_client import AdminClient, Reply
-from kvstore.core.errors import ConflictError, NotFoundError
+from kvstore.client.admin_client import Reply
+from kvstore.core.errors import NotFoundError
 from kvstore.core.mode import Mode
 from kvstore.core.stats import TIERS
 from kvstore.core.text import check_name, format_size
@@ -69,13 +69,13 @@ def weights(fleet: Fleet, as_json: bool, name: str, engine: str | None, model: s
         raise click.UsageError("give --engine or --model")
     check_name(name)
     if fleet.is_one_node:
-        reply = _name_weights(fleet.client, name, engine, model)
+        reply = fleet.client.name_weights(name, engine or None, model or None)
         report(reply, as_json, *(f"{each} has the weights {name}" for each in reply["engines"]))
         return
 
     def name_there(node: Node) -> Reply:
         try:
-            return _name_weights(node.client, name, engine, model)
+            return node.client.name_weights(name, engine or None, model or None)
         except NotFoundError as error:
             raise NotHereError(str(error)) from None
 
@@ -131,14 +131,3 @@ def _require_disk(status: Reply) -> None:
             "upgrade the service and set one" if predates_fleets(status) else "drop --tier disk"
         )
         raise ValueError(f"this service has no disk_path: {advice}")
-
-
-def _name_weights(client: AdminClient, name: str, engine: str | None, model: str | None) -> Reply:
-    try:
-        return client.name_weights(name, engine or None, model or None)
-    except ConflictError as error:
-        if str(error).startswith("Method not "):  # gRPC's words for an unknown call.
-            raise ConflictError(
-                "the service is too old to name weights: upgrade the service"
-            ) from None
-        raise

@@ -89,7 +89,7 @@ def _row(copies: Sequence[Reply], is_estimate: bool) -> dict[str, str]:
     in_redis = "yes" if total("in_remote") else "no"
     if measured["remote_blocks"]:
         in_redis = ("~" if is_estimate else "") + format_size(measured["remote_bytes"])
-    ages = (measured["remote_idle_seconds"], measured["remote_oldest_seconds"])
+    ages = (measured["remote_min_idle_seconds"], measured["remote_max_idle_seconds"])
     return {
         "id": measured["id"],
         "model": fields["model"],

@@ -57,7 +57,7 @@ def render_node(now: Status, before: Status | None, all_tenants: bool) -> Render
             e["name"],
             e["model"],
             f"{e['attached_ranks']}/{e['num_ranks']}"
-            + (f", {e['remote_ranks']} elsewhere" if e["remote_ranks"] else ""),
+            + (f", {e['ranks_elsewhere']} elsewhere" if e["ranks_elsewhere"] else ""),
             " ".join(e["namespace_ids"]),
         )
         for e in now["engines"]

@@ -82,7 +82,8 @@ def require(extra: str, *packages: str) -> None:
     for package in packages:
         if find_spec(package) is None:
             raise click.ClickException(
-                f"this command needs {package}: install kvstore's `{extra}` extra"
+                f"this command needs {package}: install the `{extra}` extra of tiered-kvstore, as"
+                f' with `pip install ".[{extra}]"` in a clone'
             )
 
 

@@ -57,7 +57,7 @@ def erase(
     if whose in (tenants.NO_TENANT, tenants.UNKNOWN_TENANT):
         raise click.UsageError(f"{name!r} is not one tenant: use `kvstore clear`")
     erased = _erase(fleet.client, name) if fleet.is_one_node else _erase_through(fleet.nodes, name)
-    rows = [[node["node"], *(node[f"{t}_blocks"] for t in _TIERS)] for node in erased["nodes"]]
+    rows = [[node["node_name"], *(node[f"{t}_blocks"] for t in _TIERS)] for node in erased["nodes"]]
     report(
         erased,
         as_json,

@@ -30,7 +30,7 @@ class AdminClient(Client):
         plain = to_plain(reply)
         # An age that Redis does not tell must not read as "used just now".
         for message, fields in zip(reply.namespaces, plain["namespaces"], strict=True):
-            ages = ("remote_idle_seconds", "remote_oldest_seconds")
+            ages = ("remote_min_idle_seconds", "remote_max_idle_seconds")
             fields |= {name: None for name in ages if not message.HasField(name)}
         return plain
 

@@ -42,7 +42,10 @@ class Channel:
             self.welcome, self.arena_descriptor = self._connect(way)
         except (OSError, DecodeError, ValueError) as error:
             cause = getattr(error, "strerror", None) or "no answer"
-            raise UnavailableError(f"cannot attach to a service at {way}: {cause}") from None
+            place = str(way).removesuffix(".arena")
+            raise UnavailableError(
+                f"cannot attach to a service at {place}: {cause}. Is `kvstore serve` listening there?"
+            ) from None
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._waiting: dict[int, OnReply] = {}

@@ -89,4 +89,4 @@ class EngineInfo:
     namespace_ids: list[str]
     model_names: list[str] = field(default_factory=list)
     tokenizer: str = ""
-    remote_ranks: int = 0
+    ranks_elsewhere: int = 0

@@ -47,7 +47,7 @@ class KVSpec:
     layers are not all full attention.
 
     The last four do not decide who shares. `total_kv_heads` is the whole model's, and is needed
-    only with `store_tp_size` where ranks outnumber heads. `names` also find the engine as a
+    only with `store_tp_size` where ranks outnumber heads. `model_names` also find the engine as a
     `model`, and `tokenizer` is a path or hub id for the CLI. `formerly` has the `model`, `revision`
     or `extra.NAME` under which the same KV was stored before, and Redis is asked for that too.
     """
@@ -66,7 +66,7 @@ class KVSpec:
     extra: Mapping[str, str] = field(default_factory=dict, hash=False)
     groups: Sequence[LayerGroup] = ()
     total_kv_heads: int | None = field(default=None, compare=False)
-    names: Sequence[str] = field(default=(), compare=False)
+    model_names: Sequence[str] = field(default=(), compare=False)
     tokenizer: str = field(default="", compare=False)
     formerly: Mapping[str, str] = field(default_factory=dict, compare=False)
 
@@ -90,13 +90,17 @@ class KVSpec:
             raise ValueError("extra must map strings to strings")
         if not isinstance(self.formerly, Mapping):
             raise ValueError(f'formerly is like {{"model": "old-name"}}, not {self.formerly!r}')
-        texts = (*self.names, self.tokenizer, *self.formerly, *self.formerly.values())
-        if isinstance(self.names, str) or not all(isinstance(text, str) for text in texts):
-            raise ValueError("names is a list of strings, and tokenizer and formerly hold strings")
+        texts = (*self.model_names, self.tokenizer, *self.formerly, *self.formerly.values())
+        if isinstance(self.model_names, str) or not all(isinstance(text, str) for text in texts):
+            raise ValueError(
+                "model_names is a list of strings, and tokenizer and formerly hold text"
+            )
         for name in self.formerly:
             if name not in ("model", "revision") and not name.startswith("extra."):
                 raise ValueError(f"formerly takes model, revision and extra.NAME, not {name!r}")
-        object.__setattr__(self, "names", tuple(dict.fromkeys(filter(None, self.names))))
+        object.__setattr__(
+            self, "model_names", tuple(dict.fromkeys(filter(None, self.model_names)))
+        )
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         object.__setattr__(self, "extra", dict(self.extra))
 

@@ -142,7 +142,11 @@ class Attachment:
     def _complain(self, error: Exception) -> None:
         if str(error) != self._problem and not self._closing.is_set():
             self._problem = str(error)
-            log.warning("going on without the service at %s: %r", self.address, self._problem)
+            log.warning(
+                "going on without the service at %s, so nothing is cached: %r",
+                self.address,
+                self._problem,
+            )
 
     def _collect(self) -> dict[str, Any]:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from numbers import Integral
@@ -78,20 +79,25 @@ class BaseStore:
         return self.request_keys(token_ids, salt, lora, media, prompt_embeds).keys
 
     def lookup(self, keys: Sequence[bytes], timeout: float | None = None) -> LookupResult:
-        """The leading blocks of every rank. Each tier's count includes those above it."""
+        """The leading blocks of every rank. `num_blocks` is what a prefetch would get."""
         timeout = check_timeout(timeout, self.config.service_timeout)
         span, attachment = self._core.span(keys), self._core.attachment
         on_device = in_host = on_disk = below = 0
         if attachment.mode is not Mode.OFF:
             on_device = self._held_on_device(span)
-            if on_device < len(span) and (link := attachment.link):
+            if span.keys and (link := attachment.link):
                 with suppress(KVStoreError):
-                    found = _start_find(link, span.cut(on_device), 0.8 * timeout)(timeout)
-                    in_host, on_disk, below = found.host_blocks, found.disk_blocks, found.num_blocks
+                    deadline = time.monotonic() + timeout
+                    found = _start_find(link, span, 0.8 * timeout)(timeout)
+                    in_host, on_disk = found.host_blocks, found.disk_blocks
+                    below = max(found.num_blocks - on_device, 0)
+                    if found.num_blocks < on_device < len(span):  # The pool may bridge a gap.
+                        left = max(deadline - time.monotonic(), 0)
+                        below = _start_find(link, span.cut(on_device), 0.8 * left)(left).num_blocks
         return LookupResult(
             device_blocks=on_device,
-            host_blocks=on_device + in_host,
-            disk_blocks=on_device + max(in_host, on_disk),
+            host_blocks=in_host,
+            disk_blocks=on_disk,
             num_blocks=on_device + below,
             total_blocks=len(span),
             block_size=self.config.block_size,

@@ -42,10 +42,10 @@ class Checkpoint:
         return Path(self.source).resolve().name if os.path.exists(self.source) else self.source
 
     def names(self, served: str | None) -> list[str]:
-        """The usual one comes first."""
+        """The first is what routers know as the engine's `model`."""
         hub_id = hub_id_of(Path(self.source)) if os.path.exists(self.source) else self.source
         given = served if served != self.source else None
-        return [name for name in (hub_id, given, self.path_name, self.source) if name]
+        return [name for name in (hub_id, self.path_name, given, self.source) if name]
 
     def revision(self, sampled: bool) -> str:
         """A hub model's commit, or a fingerprint of a whole folder."""

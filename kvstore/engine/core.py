@@ -53,7 +53,7 @@ def make_identity(
         if group.former
     }
     ours = spec.num_ranks, spec.rank, namespaces, has_device_pool
-    return Identity(check_name(name), *ours, formers, tuple(spec.names), spec.tokenizer)
+    return Identity(check_name(name), *ours, formers, tuple(spec.model_names), spec.tokenizer)
 
 
 def choose_service(

@@ -81,7 +81,7 @@ class Offload:
 
     def warn_if_lossy(self) -> None:
         spec, config = self._spec, self._config
-        model = next(iter(spec.names), spec.model)
+        model = next(iter(spec.model_names), spec.model)
         if self.fields:
             scales = f"the scales in {config.kv_scales}" if config.kv_scales else "computed scales"
             _once(

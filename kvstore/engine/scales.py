@@ -92,7 +92,7 @@ class Scales:
         `layers` picks some of the rank's. Raises ConfigError if the scales are another model's.
         """
         theirs = self.identity.get("model", spec.model)
-        names = [*spec.names, spec.model]
+        names = [*spec.model_names, spec.model]
         self._require(_base_name(theirs) in map(_base_name, names), theirs, names[0])
         if not (spec.num_kv_heads and spec.head_dim):
             raise ConfigError("kv_scales is checked against the spec's num_kv_heads and head_dim")

@@ -62,4 +62,4 @@ class WarmElsewhere:
 
 def _schedulers(engines: Engines, target: Target) -> list[RankControl | None]:
     """One for each engine that has ranks elsewhere, or None where it is not attached."""
-    return [engines.schedulers.get(each.name) for each in target.engines if each.remote_ranks]
+    return [engines.schedulers.get(each.name) for each in target.engines if each.ranks_elsewhere]

@@ -84,10 +84,10 @@ class Engine:
     @property
     def is_whole(self) -> bool:
         """Whether all the ranks that use this service are attached."""
-        return len(self.ranks) + self.remote_ranks == self.num_ranks
+        return len(self.ranks) + self.ranks_elsewhere == self.num_ranks
 
     @property
-    def remote_ranks(self) -> int:
+    def ranks_elsewhere(self) -> int:
         """How many are on other machines, with services of their own."""
         here = {number for rank in self.ranks.values() for number in rank.identity.local_ranks}
         return self.num_ranks - len({*here, *self.ranks}) if here else 0
@@ -109,7 +109,7 @@ class Engine:
 
     def require_whole(self) -> None:
         if not self.is_whole:
-            expected = self.num_ranks - self.remote_ranks
+            expected = self.num_ranks - self.ranks_elsewhere
             raise UnavailableError(
                 f"engine {self.name!r} has {len(self.ranks)} of its {expected} ranks attached"
             )

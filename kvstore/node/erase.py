@@ -141,6 +141,8 @@ class Eraser:
         return {
             "tenant_id": tenant_name(tenant),
             "remote_values": values,
-            "nodes": [{"node": name} | each.model_dump(include=counts) for name, each in reports],
+            "nodes": [
+                {"node_name": name} | each.model_dump(include=counts) for name, each in reports
+            ],
             "unreached": list(map(printable, problems)),
         }

@@ -61,7 +61,7 @@ async def explain(node: Node, target: Target, prompt: Prompt) -> dict[str, Any]:
         findings += _disk_findings(node.lower.disk.status(), node.stats)
     if ours.private:
         findings.append("The engine's namespace is private, so it shares blocks with no other.")
-    if any(engine.remote_ranks for engine in target.engines):
+    if any(engine.ranks_elsewhere for engine in target.engines):
         findings.append(
             "This covers the ranks on this machine. The hit is the shortest over all the engine's"
             " machines, so ask their services too."

@@ -39,7 +39,7 @@ class Hint:
         keep: Callable[[Chains], None] | None = None,
         everywhere: bool = False,
     ) -> None:
-        self._everywhere = everywhere and any(each.remote_ranks for each in query.target.engines)
+        self._everywhere = everywhere and any(each.ranks_elsewhere for each in query.target.engines)
         self._elsewhere: WarmElsewhere | None = None
         self._node, self.name, self._query, self._keep = node, name, query, keep
         target, span = query.target, query.span

@@ -54,7 +54,7 @@ class Hints:
             return first
         # One that host memory can answer ends at once, and needs no seat.
         is_crowded = self._seats.is_full(len(query.span)) or node.seats.is_full()
-        needs_engine = for_device or any(engine.remote_ranks for engine in target.engines)
+        needs_engine = for_device or any(engine.ranks_elsewhere for engine in target.engines)
         if needs_engine or not (is_crowded and node.host_has(target.namespaces, query.span)):
             self._seat(hint, query.place)
         self._by_name[name] = hint

@@ -57,7 +57,7 @@ async def look_up(node: Node, target: Target, prompt: Prompt, timeout: float) ->
 
 def _can_go_by_parts(target: Target) -> bool:
     """A window can hit at a prompt's end though its start is gone. Other machines are far."""
-    is_local = not any(engine.remote_ranks for engine in target.engines)
+    is_local = not any(engine.ranks_elsewhere for engine in target.engines)
     return is_local and all(each.reach == EVERY_BLOCK for each in target.namespaces)
 
 

@@ -139,7 +139,7 @@ def _dropped_blocks(node: Node) -> dict[str, int]:
 def _describe_engine(node: Node, engine: Engine) -> dict[str, Any]:
     first = engine.namespaces[0]
     # Only the scheduler connects the machines.
-    remote = engine.remote_ranks if engine.name in node.engines.schedulers else 0
+    remote = engine.ranks_elsewhere if engine.name in node.engines.schedulers else 0
     return {
         "name": engine.name,
         "model": engine.model_names[0],
@@ -147,7 +147,7 @@ def _describe_engine(node: Node, engine: Engine) -> dict[str, Any]:
         "tokenizer": engine.identity.tokenizer,
         "num_ranks": engine.num_ranks,
         "attached_ranks": len(engine.ranks) + remote,
-        "remote_ranks": remote,
+        "ranks_elsewhere": remote,
         "has_device_pool": node.engines.takes_device_hints(engine),
         "block_size": first.recipe.block_size,
         "hash_algo": first.recipe.algo,

@@ -91,4 +91,11 @@ def _check_memory(config: CacheConfig) -> Check:
     except ConfigError:
         return result("memory", finding, "Lower host_memory, or raise the limit.", "error")
     tight = "Lower host_memory: the index needs room too." if size > 0.9 * limit else ""
-    return result("memory", finding, tight)
+    return result("memory", finding, advice_on_unit(size) or tight)
+
+
+def advice_on_unit(host_memory: int) -> str:
+    """Other caches take a number of gigabytes."""
+    if host_memory >= 4096:
+        return ""
+    return f"host_memory is {host_memory} bytes. Give a unit, as in {host_memory}GiB."

@@ -29,7 +29,7 @@ from kvstore.server.admin_routes import AdminRoutes
 from kvstore.server.block_routes import BlockRoutes
 from kvstore.server.cache_routes import CacheRoutes
 from kvstore.server.collector import Collector, keep_freed_memory
-from kvstore.server.doctor import check_arena
+from kvstore.server.doctor import advice_on_unit, check_arena
 from kvstore.server.logs import configure_logging
 from kvstore.server.metrics import serve_metrics
 from kvstore.server.routes import add_service
@@ -127,6 +127,8 @@ async def _serve(
         collecting = node.tasks.start(Collector(lambda: node.host.index.num_blocks).run())
         stack.callback(collecting.cancel)
         log.info("ready on %s, with %s", ", ".join(bound), format_size(node.host.size))
+        if advice := advice_on_unit(node.host.size):
+            log.warning("%s", advice)
         arena = check_arena(node.host.size, node.numa_nodes, node.host.location)
         if arena["advice"]:
             log.warning("the arena has %(finding)s. %(advice)s", arena)

@@ -28,7 +28,7 @@ class ListNamespacesRequest(_message.Message):
     def __init__(self, measure_remote: bool = ...) -> None: ...
 
 class NamespaceStatus(_message.Message):
-    __slots__ = ("id", "fields", "host_blocks", "host_bytes", "in_remote", "engines", "disk_blocks", "disk_bytes", "remote_blocks", "remote_bytes", "remote_idle_seconds", "remote_oldest_seconds")
+    __slots__ = ("id", "fields", "host_blocks", "host_bytes", "in_remote", "engines", "disk_blocks", "disk_bytes", "remote_blocks", "remote_bytes", "remote_min_idle_seconds", "remote_max_idle_seconds")
     class FieldsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -46,8 +46,8 @@ class NamespaceStatus(_message.Message):
     DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
     REMOTE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     REMOTE_BYTES_FIELD_NUMBER: _ClassVar[int]
-    REMOTE_IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    REMOTE_OLDEST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_MIN_IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REMOTE_MAX_IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     fields: _containers.ScalarMap[str, str]
     host_blocks: int
@@ -58,9 +58,9 @@ class NamespaceStatus(_message.Message):
     disk_bytes: int
     remote_blocks: int
     remote_bytes: int
-    remote_idle_seconds: float
-    remote_oldest_seconds: float
-    def __init__(self, id: _Optional[str] = ..., fields: _Optional[_Mapping[str, str]] = ..., host_blocks: _Optional[int] = ..., host_bytes: _Optional[int] = ..., in_remote: bool = ..., engines: _Optional[_Iterable[str]] = ..., disk_blocks: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., remote_blocks: _Optional[int] = ..., remote_bytes: _Optional[int] = ..., remote_idle_seconds: _Optional[float] = ..., remote_oldest_seconds: _Optional[float] = ...) -> None: ...
+    remote_min_idle_seconds: float
+    remote_max_idle_seconds: float
+    def __init__(self, id: _Optional[str] = ..., fields: _Optional[_Mapping[str, str]] = ..., host_blocks: _Optional[int] = ..., host_bytes: _Optional[int] = ..., in_remote: bool = ..., engines: _Optional[_Iterable[str]] = ..., disk_blocks: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., remote_blocks: _Optional[int] = ..., remote_bytes: _Optional[int] = ..., remote_min_idle_seconds: _Optional[float] = ..., remote_max_idle_seconds: _Optional[float] = ...) -> None: ...
 
 class ListNamespacesResponse(_message.Message):
     __slots__ = ("namespaces", "remote_is_estimate", "remote_problem")
@@ -143,16 +143,16 @@ class EraseRequest(_message.Message):
     def __init__(self, salt: _Optional[str] = ..., tenant_id: _Optional[str] = ...) -> None: ...
 
 class ErasedOnNode(_message.Message):
-    __slots__ = ("node", "device_blocks", "host_blocks", "disk_blocks")
-    NODE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("node_name", "device_blocks", "host_blocks", "disk_blocks")
+    NODE_NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     DISK_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    node: str
+    node_name: str
     device_blocks: int
     host_blocks: int
     disk_blocks: int
-    def __init__(self, node: _Optional[str] = ..., device_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
+    def __init__(self, node_name: _Optional[str] = ..., device_blocks: _Optional[int] = ..., host_blocks: _Optional[int] = ..., disk_blocks: _Optional[int] = ...) -> None: ...
 
 class EraseResponse(_message.Message):
     __slots__ = ("tenant_id", "remote_values", "nodes", "unreached")

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Engine(_message.Message):
-    __slots__ = ("name", "model", "num_ranks", "attached_ranks", "has_device_pool", "block_size", "hash_algo", "hash_seed", "namespace_ids", "model_names", "tokenizer", "remote_ranks")
+    __slots__ = ("name", "model", "num_ranks", "attached_ranks", "has_device_pool", "block_size", "hash_algo", "hash_seed", "namespace_ids", "model_names", "tokenizer", "ranks_elsewhere")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
@@ -18,7 +18,7 @@ class Engine(_message.Message):
     NAMESPACE_IDS_FIELD_NUMBER: _ClassVar[int]
     MODEL_NAMES_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
-    REMOTE_RANKS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: str
     num_ranks: int
@@ -30,8 +30,8 @@ class Engine(_message.Message):
     namespace_ids: _containers.RepeatedScalarFieldContainer[str]
     model_names: _containers.RepeatedScalarFieldContainer[str]
     tokenizer: str
-    remote_ranks: int
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., num_ranks: _Optional[int] = ..., attached_ranks: _Optional[int] = ..., has_device_pool: bool = ..., block_size: _Optional[int] = ..., hash_algo: _Optional[str] = ..., hash_seed: _Optional[str] = ..., namespace_ids: _Optional[_Iterable[str]] = ..., model_names: _Optional[_Iterable[str]] = ..., tokenizer: _Optional[str] = ..., remote_ranks: _Optional[int] = ...) -> None: ...
+    ranks_elsewhere: int
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., num_ranks: _Optional[int] = ..., attached_ranks: _Optional[int] = ..., has_device_pool: bool = ..., block_size: _Optional[int] = ..., hash_algo: _Optional[str] = ..., hash_seed: _Optional[str] = ..., namespace_ids: _Optional[_Iterable[str]] = ..., model_names: _Optional[_Iterable[str]] = ..., tokenizer: _Optional[str] = ..., ranks_elsewhere: _Optional[int] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("capacity_bytes", "used_bytes", "pinned_bytes", "blocks", "queried_blocks", "hit_blocks", "read_bytes", "written_bytes", "evicted_blocks")

@@ -45,7 +45,6 @@ EXPECTED_ERRORS = tuple(STATUS_OF_ERROR)
 _ERROR_OF_STATUS = {code: kind for kind, code in STATUS_OF_ERROR.items()} | {
     grpc.StatusCode.UNAUTHENTICATED: errors.AccessError,
     grpc.StatusCode.CANCELLED: errors.UnavailableError,
-    grpc.StatusCode.UNIMPLEMENTED: errors.ConflictError,
 }
 
 
@@ -70,10 +69,17 @@ def late_error(address: str) -> Exception:
 def error_from_rpc(error: Any, address: str) -> Exception:
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
         return late_error(address)
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return errors.ConflictError(
+            f"the service at {address} lacks this call: upgrade the service"
+        )
     kind, details = _ERROR_OF_STATUS.get(error.code(), errors.KVStoreError), error.details()
     if kind is errors.UnavailableError and "failed to connect" in details:
         cause = details.rpartition(": ")[2]
-        details = f"cannot reach a service at {address} ({cause}): is `kvstore serve` running?"
+        details = (
+            f"cannot reach a service at {address} ({cause}): is `kvstore serve` running? If it"
+            " listens elsewhere, give that address, as with --service or KVSTORE_SERVICE"
+        )
     return kind(details)
 
 

@@ -209,3 +209,9 @@ def test_doctor_says_what_to_do(service, redis, scratch):
     wait_until(lambda: not service.status()["redis"]["healthy"])
     done = service.cli("doctor", "--json")
     assert (done.returncode, checks(done)["redis"]["level"]) == (1, "error")
+
+
+def test_a_host_memory_without_a_unit_gets_a_warning(start_service):
+    assert "as in 64GiB" in run_cli("doctor", "--host-memory", "64").stdout
+    service = start_service(host_memory=64)
+    wait_until(lambda: "as in 64GiB" in service.log)

@@ -101,7 +101,7 @@ def test_erase_asks_each_node_that_has_no_redis_to_hear_from(
         store = open_store(service)
         save(store, store.keys(tokens(2), salt=SALT))
     done = run("erase", "--tenant", ID.upper(), "--json", on=[*alone, scratch / "nobody"])
-    assert [(each["node"], each["host_blocks"]) for each in done.json["nodes"]] == [
+    assert [(each["node_name"], each["host_blocks"]) for each in done.json["nodes"]] == [
         ("a", 2),
         ("b", 2),
     ]

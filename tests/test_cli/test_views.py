@@ -116,7 +116,7 @@ def test_an_older_service_is_shown_and_is_not_asked_for_what_it_would_ignore(run
         ),
         (("erase", "--salt=s"), "too old to erase a tenant: upgrade the service"),
         (("verify", "--tier=disk"), "no disk_path: upgrade the service"),
-        (("weights", "v2", "--engine=e"), "too old to name weights: upgrade the service"),
+        (("weights", "v2", "--engine=e"), "lacks this call: upgrade the service"),
     ):
         done = run(*arguments, on=[old])
         assert (done.status, message in done.err) == (1, True)
@@ -129,7 +129,7 @@ def test_namespaces_marks_an_estimate_and_an_unknown_age(run, canned):
         "remote_blocks": 1,
         "remote_bytes": 2048,
     }
-    ages = {"remote_idle_seconds": 0, "remote_oldest_seconds": 2_592_000}
+    ages = {"remote_min_idle_seconds": 0, "remote_max_idle_seconds": 2_592_000}
     a.listing = {
         "namespaces": [measured | ages | {"id": "n1"}, measured | {"id": "n2"}],
         "remote_is_estimate": True,
@@ -139,7 +139,7 @@ def test_namespaces_marks_an_estimate_and_an_unknown_age(run, canned):
     assert done.row("n2").endswith("~2 KiB -")
     assert "are estimates" in done.out
     assert (
-        run("namespaces", "n2", "--json", on=[a]).json["namespaces"][0]["remote_idle_seconds"]
+        run("namespaces", "n2", "--json", on=[a]).json["namespaces"][0]["remote_min_idle_seconds"]
         is None
     )
 

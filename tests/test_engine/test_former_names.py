@@ -9,7 +9,7 @@ import kvstore
 from support.blocks import SPEC, fetch, leave_in_redis, tokens
 from support.servers import wait_until
 
-RENAMED = replace(SPEC, model="llama", revision="c0", names=["chat"])
+RENAMED = replace(SPEC, model="llama", revision="c0", model_names=["chat"])
 FORMERLY = replace(RENAMED, formerly={"model": SPEC.model, "revision": SPEC.revision})
 
 
@@ -67,7 +67,7 @@ def test_replicated_kv_needs_no_setting_and_finds_its_released_blocks(service, c
     "odd",
     [
         {"formerly": {"dtype": "float32"}},
-        {"names": "chat"},
+        {"model_names": "chat"},
         {"formerly": "old"},
         {"formerly": {"model": 1}},
     ],

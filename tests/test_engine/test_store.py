@@ -405,3 +405,14 @@ def test_a_refusal_for_a_limit_does_not_look_like_a_miss(open_store, start_servi
     link._within_limit = lambda span: span
     assert outcome(store, store.keys(tokens(6))) == (0, "capacity")
     assert "6 blocks, and max_request_keys is 4" in caplog.text
+
+
+def test_a_lookup_counts_each_tier_apart_and_joins_them_for_the_hit(start_service, open_store):
+    service = start_service()
+    store = open_store(service)
+    save(store, (keys := store.keys(tokens(6)))[:4])
+    service.admin.clear(None, ["host"])
+    service.admin.put([bytes(BLOCK_BYTES)] * 2, keys=keys[4:], namespace=store.namespace)
+    found = store.lookup(keys)
+    assert (found.device_blocks, found.host_blocks, found.disk_blocks) == (4, 0, 0)
+    assert found.num_blocks == 6

@@ -63,7 +63,7 @@ def test_any_node_erases_every_tier_of_every_node_and_spares_other_tenants(node,
 
     report = leader.admin.erase(salt="gone secret")
     assert (report["remote_values"], report["unreached"]) == (8, [])
-    removed = {x["node"]: (x["host_blocks"], x["disk_blocks"]) for x in report["nodes"]}
+    removed = {x["node_name"]: (x["host_blocks"], x["disk_blocks"]) for x in report["nodes"]}
     assert removed == {"first": (8, 8), "second": (8, 0), "leader": (0, 0)}
     assert values(redis) == 16
     for service in (first, second):
@@ -213,7 +213,7 @@ def test_a_node_signs_the_roster_again_when_redis_has_lost_it(node, redis):
     put(holder, "gone")
     redis.client.flushall()
     report = leader.admin.erase(salt="gone")
-    assert {each["node"]: each["host_blocks"] for each in report["nodes"]}["holder"] == 8
+    assert {each["node_name"]: each["host_blocks"] for each in report["nodes"]}["holder"] == 8
 
 
 def test_a_redis_that_goes_back_to_a_snapshot_is_swept_again(node, redis):

@@ -91,7 +91,7 @@ def test_a_namespaces_size_and_age_in_redis_are_counted_or_estimated(service, re
         reply = service.admin.namespaces(measure_remote=True)
         (listed,) = reply["namespaces"]
         assert (listed["remote_blocks"], listed["remote_bytes"]) == (8, 8 * 4096)
-        assert listed["remote_idle_seconds"] < 100 < 500 <= listed["remote_oldest_seconds"]
+        assert listed["remote_min_idle_seconds"] < 100 < 500 <= listed["remote_max_idle_seconds"]
         assert not reply["remote_is_estimate"]
 
     count = MOST_KEYS * 3 // 2

@@ -81,7 +81,7 @@ def describe_kv(
         extra=_engine_settings(runner, pools),
         groups=groups,
         total_kv_heads=_total_kv_heads(model, pools, settings),
-        names=files.names(serving.served_model_name),
+        model_names=files.names(serving.served_model_name),
         tokenizer=absolute_source(serving.tokenizer_path or files.source),
     )
 

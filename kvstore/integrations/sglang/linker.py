@@ -69,7 +69,7 @@ class KVStoreLinker(UnifiedCacheLinker):
         self.store.start()
         hooks.linker = self
         log.info(
-            "kvstore: engine %r uses the service at %s, in namespace %s",
+            "kvstore: engine %r is set to use the service at %s, in namespace %s",
             self.store.core.identity.engine,
             attachment.address,
             ", ".join(each.id for each in self.store.core.identity.namespaces),

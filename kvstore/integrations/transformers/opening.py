@@ -30,7 +30,7 @@ def open_blocks(
     spec = replace(
         spec,
         model=spec.model if config.legacy_names else model.config.model_type or spec.model,
-        names=[hub_id_of(Path(source)) or "", spec.model],
+        model_names=[hub_id_of(Path(source)) or "", spec.model],
         tokenizer=os.path.abspath(source) if os.path.isdir(source) else source,
         formerly={"model": spec.model},
     )

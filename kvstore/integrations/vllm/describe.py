@@ -58,7 +58,7 @@ def describe_kv(
         pp_size=parallel.pipeline_parallel_size,
         extra=extra | renamed,
         groups=groups,
-        names=checkpoint_of(model, vllm_config.load_config).names(model.served_model_name),
+        model_names=checkpoint_of(model, vllm_config.load_config).names(model.served_model_name),
         tokenizer=absolute_source(str(model.tokenizer or model.model)),
         formerly={} if is_doubtful else formerly,
     )

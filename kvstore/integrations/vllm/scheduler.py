@@ -119,7 +119,12 @@ class SchedulerHalf:
         self._admission = Admission(attachment, self._pace, self._settings.max_promised)
         self._use_namespaces()
         ids = ", ".join(dict.fromkeys(each.id for each in self._shards.namespaces))
-        log.info("engine %r uses the service at %s, namespaces %s", identity.engine, address, ids)
+        log.info(
+            "engine %r is set to use the service at %s, namespaces %s",
+            identity.engine,
+            address,
+            ids,
+        )
         attachment.start(listener)
 
     def attach_beside_others(self, handshake: Callable[[Any], Handshake]) -> None:

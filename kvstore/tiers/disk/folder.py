@@ -18,7 +18,10 @@ from kvstore.tiers.disk.format import PAGE
 
 # A service that is being replaced may need a moment to exit.
 LOCK_PATIENCE = 2.0
-IN_USE = "is in use by another kvstore service: give each service a folder of its own"
+IN_USE = (
+    "is in use by another kvstore service, which may be an engine's private one: stop that, or"
+    " give each service a folder of its own"
+)
 _WRONG_PATH = (
     errno.EACCES,
     errno.EPERM,

@@ -20,7 +20,7 @@ class Tally:
     def as_fields(self) -> dict[str, float]:
         fields: dict[str, float] = {"remote_blocks": round(self.blocks)}
         if idle := self.idle_seconds:
-            fields |= {"remote_idle_seconds": min(idle), "remote_oldest_seconds": max(idle)}
+            fields |= {"remote_min_idle_seconds": min(idle), "remote_max_idle_seconds": max(idle)}
         return fields
 
 

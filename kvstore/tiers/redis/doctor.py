@@ -43,7 +43,7 @@ def check_redis(config: CacheConfig) -> list[Check]:
 
 
 def _unreachable(finding: str) -> Check:
-    advice = "Check the address and the password."
+    advice = "Check that Redis runs at that address, and the password."
     if STRICT_ADVICE in finding:
         finding, advice = finding.replace(f". {STRICT_ADVICE}", ""), STRICT_ADVICE
     elif "certificate verify failed" in finding:

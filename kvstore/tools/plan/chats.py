@@ -139,7 +139,7 @@ class Prompts:
         if not self._source:
             raise ValueError("it has text, so give --model or --tokenizer")
         if not find_spec("transformers"):
-            raise ValueError("text needs transformers: install kvstore's `transformers` extra")
+            raise ValueError("text needs the `transformers` extra of tiered-kvstore")
         import transformers
 
         transformers.logging.set_verbosity_error()
