@@ -44,7 +44,8 @@ class Channel:
             cause = getattr(error, "strerror", None) or "no answer"
             place = str(way).removesuffix(".arena")
             raise UnavailableError(
-                f"cannot attach to a service at {place}: {cause}. Is `kvstore serve` listening there?"
+                f"cannot attach to a service at {place}: {cause}."
+                " Is `kvstore serve` listening there?"
             ) from None
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
