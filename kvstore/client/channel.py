@@ -19,6 +19,7 @@ from kvstore.core.errors import LimitError, UnavailableError
 from kvstore.v1 import session_pb2 as pb
 from kvstore.wire import framing
 from kvstore.wire.convert import error_named
+from kvstore_workers.interrupts import SafeCondition
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Channel:
                 f"cannot attach to a service at {place}: {cause}."
                 " Is `kvstore serve` listening there?"
             ) from None
-        self._lock = threading.Lock()
+        self._lock = SafeCondition()
         self._ids = itertools.count(1)
         self._waiting: dict[int, OnReply] = {}
         self._unsent: list[bytes] = []
@@ -230,7 +231,6 @@ def _let_go_after_fork() -> None:
     """A child that kept the socket open would keep a dead parent's leases alive."""
     for channel in _channels:
         channel.closed = True
-        channel._lock = threading.Lock()
         channel._socket.close()
         channel.close_arena_descriptor()
 

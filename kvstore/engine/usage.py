@@ -1,12 +1,12 @@
 """Where an engine's prompt tokens came from, on its way to the service with the next heartbeat."""
 
-import threading
 from collections import Counter, defaultdict
 from typing import Any
 
 from kvstore.core.results import PrefetchResult
 from kvstore.core.stats import CACHE_SOURCES
 from kvstore.core.tenants import UNKNOWN_TENANT
+from kvstore_workers.interrupts import SafeCondition
 
 # The service may be away for long.
 _MOST_TENANTS = 4096
@@ -16,7 +16,7 @@ class Usage:
     """Thread-safe. Only one of an engine's ranks reports a request."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = SafeCondition()
         self._tokens: defaultdict[bytes, Counter[str]] = defaultdict(Counter)
         self._saved: defaultdict[str, float] = defaultdict(float)
 

@@ -3,6 +3,7 @@
 import _signal  # type: ignore[import-not-found]  # The `signal` module's wrappers are slow.
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import wraps
@@ -19,8 +20,20 @@ class SafeCondition(threading.Condition):
 
     # Condition's own methods are Python, so a handler can raise between them and the `with`
     # block. These lead straight to the lock's, which are C.
+    _lock: Any
     __enter__: Any = property(attrgetter("_lock.__enter__"))
     __exit__: Any = property(attrgetter("_lock.__exit__"))
+
+    if sys.version_info >= (3, 14):
+        # Here a handler can raise right after a `with` has called C, but not after it calls Python.
+        def __enter__(self) -> bool:
+            depth = self._lock._recursion_count()
+            try:
+                return bool(self._lock.acquire())
+            except BaseException:
+                if self._lock._recursion_count() > depth:
+                    self._lock.release()
+                raise
 
     def __init__(self) -> None:
         super().__init__()
