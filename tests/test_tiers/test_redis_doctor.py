@@ -37,10 +37,13 @@ def user(*rules):
 
 
 def test_the_manuals_user_passes_and_leaves_nothing_behind(either_product, start_redis):
-    redis = start_redis(*GOOD, user(*ACL_LINES, "+config|get"))
+    redis = start_redis(*GOOD, user(*ACL_LINES[:3], "+config|get"))
     redis.client.set("theirs", 1)
     assert problems(as_user(redis.url)) == {}
-    assert "optional" not in diagnose(as_user(redis.url))["redis commands"]["finding"]
+    assert diagnose(as_user(redis.url))["redis commands"]["finding"].endswith("CLIENT NO-TOUCH")
+    if not redis.client.info()["redis_version"].startswith("7.0."):
+        redis.client.execute_command("ACL SETUSER cache", ACL_LINES[3])
+        assert "optional" not in diagnose(as_user(redis.url))["redis commands"]["finding"]
     assert redis.client.keys() == [b"theirs"]
     assert redis.client.info("stats")["total_net_output_bytes"] > 2 * (10 << 20)
 
@@ -138,7 +141,7 @@ def test_replicas_buffers_are_judged(either_product, start_redis):
 
 
 def test_every_shard_is_tried(cleanup, scratch):
-    rules = user(*ACL_LINES, "+config|get")
+    rules = user(*ACL_LINES[:3], "+config|get")
     cluster = cleanup.enter_context(ClusterFleet(scratch, *GOOD, rules, shards=2))
     url = as_user(cluster.url)
     assert problems(url) == {}
