@@ -31,6 +31,7 @@ def purge(node: Node, erasures: Mapping[bytes, Erasure]) -> "asyncio.Task[None]"
     for fetch in list(node.seats.seated):
         if is_among(fetch.span.tenant, erasures):
             fetch.stop(Reason.CANCELLED)
+    node.returns.erase(erasures)
     held = {tenant for tenant in node.host.index.size_of_tenant if is_among(tenant, erasures)}
     held.discard(NO_TENANT)
     node.host.hide(held)

@@ -11,6 +11,7 @@ from kvstore.core.keys import Span
 from kvstore.core.namespace import Namespace
 from kvstore.core.policy.advised_chain import AdvisedChain
 from kvstore.core.stats import Stats
+from kvstore.core.tenants import is_among
 from kvstore.tiers.host.tier import HostTier
 
 # Some advice ends early when there are more chains than this, or more bytes in them.
@@ -29,6 +30,7 @@ class _Given:
     # With several ranks or groups, the first stands for all.
     namespace: Namespace
     last_key: bytes
+    tenant: bytes
     chain: AdvisedChain
     size: int
     # It ends once an engine's callers have released all of these.
@@ -86,7 +88,7 @@ class Returns:
         blocks = self._blocks(namespaces, span)
         size = _BYTES_A_BLOCK * max(len(blocks), len(span)) + prefetch_bytes
         chain = self._host.policy.advise(advice, blocks[:_RANKED_AT_ONCE], len(blocks))
-        given = _Given(namespace, last_key, chain, size, set(names))
+        given = _Given(namespace, last_key, span.tenant, chain, size, set(names))
         self._rank_later(given, blocks, _RANKED_AT_ONCE)
         given.timers.append(self._after(advice.lifetime, self._end, given))
         self._by_last_key.setdefault(namespace, {})[last_key] = given
@@ -111,6 +113,11 @@ class Returns:
             given.names.difference_update(names)
             if not given.names:
                 self._end(given)
+
+    def erase(self, tenants: Collection[bytes]) -> None:
+        """Their advice holds their keys, and may hold their tokens."""
+        for given in [each for each in self.given if is_among(each.tenant, tenants)]:
+            self._end(given)
 
     def _rank_later(self, given: _Given, blocks: list[tuple[Table, bytes]], start: int) -> None:
         def rank() -> None:

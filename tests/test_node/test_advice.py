@@ -148,3 +148,13 @@ def test_a_bad_value_is_refused_in_grpc(service, store, advice):
     request = cache_pb2.AdviseRequest(target=target, prompt=prompt, advice=advice)
     with pytest.raises(ValueError, match=r"return_in|retain"):
         service.admin._call(service.admin._cache.Advise, request)
+
+
+def test_an_erasure_ends_that_tenants_advice(start_service, open_store):
+    service = start_service()
+    store = open_store(service)
+    for salt in ("ann", "bob", None):
+        store.advise(store.keys(tokens(4), salt), return_in=600)
+    wait_until(lambda: service.status()["advice"]["active"] == 3)
+    assert service.cli("erase", "--salt", "ann").returncode == 0
+    assert service.status()["advice"]["active"] == 2

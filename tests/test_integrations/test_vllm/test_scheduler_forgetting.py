@@ -103,7 +103,8 @@ def test_requests_under_way_finish_and_leave_nothing(shaped, service, held_copie
     engine.run()
     assert [each.num_output_tokens for each in (running, loading, queued)] == [60, 60, 40]
     assert (hashed_blocks(engine), service.status()["host"]["blocks"]) == (0, 0)
-    assert not any(service.status()["advice"].values())
+    # Only what came with the request's arrival is left, which a real erasure ends in the service.
+    assert service.status()["advice"] == {"active": 1, "host_bytes": 0, "accepted": 0, "ignored": 0}
     assert engine.free_blocks == 199
     assert began_at(engine, prompt(100), "a") == 0
     assert engine.hit(prompt(100), cache_salt="a") == 96
