@@ -114,7 +114,7 @@ def test_people_find_an_engine_and_its_tokenizer_by_any_name(patient, service, f
     words.save(str(plain / "tokenizer.json"))
     patient(service, options={"folder": snapshot, "served_model_name": "small"}).hit([7] * 40)
     patient(service, options={"folder": plain, "served_model_name": "chat"}, name="b")
-    assert {each.model for each in service.admin.engines()} == {"org/tiny", "chat"}
+    assert {each.model for each in service.admin.engines()} == {"org/tiny", "models"}
     for name in ("org/tiny", "small", "chat", "models"):
         assert service.admin.lookup([7] * 40, model=name).num_blocks == 2
     for target in (("--engine", "b"), ("--model", "chat")):
