@@ -52,6 +52,8 @@ def test_a_clusters_nodes_are_checked_by_their_address_or_by_the_urls_name(
 ):
     cluster = cleanup.enter_context(ClusterFleet(scratch, shards=2))
     ports = [free_port(), free_port()]
+    if cluster.servers[0].client.info()["redis_version"].startswith("7.0."):
+        pytest.skip("Redis 7.0 announces TLS ports only if the Cluster's own bus has TLS too")
 
     def show(number, pem):
         serve_tls(cluster.servers[number].client, tls_settings(scratch, ports[number], pem))
