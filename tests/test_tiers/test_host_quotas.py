@@ -63,6 +63,13 @@ def test_beside_a_flood_a_tenant_keeps_the_hits_of_its_share(
     assert hits(flood, 400, policy)[QUIET] < 0.8 * alone
 
 
+def test_a_tenant_that_gave_back_idle_room_keeps_its_lead_over_lru():
+    requests = [(QUIET, chain[2:]) for chain in as_keys(chats(300, at_once=12))]
+    quotas = Quotas(0.25, {FLOODER: 0.75})
+    beside = hits(list(flooded(requests, 1)), 800, "default", quotas)[QUIET]
+    assert beside >= hits(requests, 200, "default")[QUIET] > hits(requests, 200, "lru")[QUIET]
+
+
 def test_a_flood_does_not_make_the_common_policy_forget_a_small_tenant(open_host, monkeypatch):
     monkeypatch.setattr(by_tenant, "MAX_LEARNERS", 1)
     monkeypatch.setattr(history, "MIN_COHORTS", 30)

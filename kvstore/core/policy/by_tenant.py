@@ -99,6 +99,9 @@ class ByTenant(Policy[Any]):
             self._common.request(arrival, held)
         if own := self._learners.get(tenant) or self._new_learner(tenant):
             twins = [each.twin if each and each.tenant == tenant else None for each in held]
+            if (guard := own.policy.guard) and own.size:
+                # LRU too would have had to give back what the tenant borrowed beyond its quota.
+                guard.room = min(guard.room, own.blocks * self._quota_of(tenant) / own.size)
             own.policy.request(replace(arrival, tier_blocks=own.blocks), twins)
 
     def use(self, chain: Sequence[TwinnedBlock], parent: TwinnedBlock | None) -> None:
