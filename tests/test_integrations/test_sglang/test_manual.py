@@ -1,18 +1,20 @@
-"""The manual's SGLang command."""
+"""The manual's SGLang command, on a real server."""
 
-import argparse
-import json
-
-from sglang.srt.server_args import ServerArgs
-
-from kvstore.integrations.sglang.settings import read_settings
 from support.manual import commands_of
+from support.servers import wait_until
+
+from .conftest import prompt
 
 
-def test_sglang_and_the_linker_accept_it():
+def test_it_saves_a_prompt_to_redis(start, models, redis):
+    model = models()
     (arguments,) = commands_of("python -m sglang.launch_server")
-    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
-    parsed = parser.parse_args(arguments)
-    config = parsed.unified_cache_external_linker_config
-    config = json.loads(config) if isinstance(config, str) else config
-    assert read_settings(config["linker_extra_config"], parsed.page_size).host_memory == 32 << 30
+    for theirs, ours in {
+        "$MODEL": model.path,
+        "redis://cache": redis.url,
+        "32GiB": "64MiB",
+    }.items():
+        assert theirs in " ".join(arguments)
+        arguments = [each.replace(theirs, str(ours)) for each in arguments]
+    start(model, *arguments).generate(prompt(3 * 64 + 1))
+    wait_until(lambda: len(redis.first_parts()) == 3)
