@@ -76,6 +76,8 @@ class CachedModel:
             raise ValueError(problem)
         identity.check_prefixes_are_reusable(model)
         samples = parts.find_parts(model)
+        if cache is None:
+            parts.check_windows(model, samples)
         recurrent = any(isinstance(part, parts.State) for part in samples)
         self.model, self._static = model, cache
         self._state_mode = mamba_cache_mode if recurrent else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import cache_utils
+from transformers import __version__, cache_utils
 
 from kvstore.core.spec import KVSpec
 from kvstore.integrations.transformers.forward import feed
@@ -27,6 +27,7 @@ if IS_CURRENT:
         cache_utils.LinearAttentionAndFullAttentionLayer: (True, True),
         cache_utils.DummyLayer: (False, False),
     }
+_RELEASE = tuple(map(int, __version__.split(".")[:2]))
 _PROBE = [1, 2, 3, 4, 5]
 
 
@@ -98,6 +99,15 @@ def new_cache(model: Any) -> Any:
         if type(layer) is cache_utils.DynamicSlidingWindowLayer:
             layer.activate_past_recording()  # Or it would drop blocks before they are saved.
     return cache
+
+
+def check_windows(model: Any, samples: Samples) -> None:
+    """An earlier release cannot attend to a window whose past is being recorded."""
+    if _RELEASE < (5, 19) and any(isinstance(part, KV) and part.window for part in samples):
+        raise ValueError(
+            f"{type(model).__name__} has sliding windows, which need transformers 5.19 or later,"
+            f" and this is {__version__}"
+        )
 
 
 def trim_windows(cache: Any) -> None:

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import kvstore
-from kvstore.integrations.transformers import model, staged
+from kvstore.integrations.transformers import model, parts, staged
 from kvstore_kernels.mover import Mover
 from support.models import GREEDY, LOGITS, PROMPT, assert_same_logits, make_model, record_steps
 
@@ -142,3 +142,11 @@ def test_a_cache_that_we_do_not_understand_is_refused(wrap, monkeypatch):
     monkeypatch.setitem(kinds, "full_attention", RicherLayer)
     with pytest.raises(ValueError, match="layer 1 of Gemma2ForCausalLM has a RicherLayer"):
         wrap(make_model("gemma2"))
+
+
+def test_windows_are_refused_under_a_transformers_that_would_fail_on_them(wrap, monkeypatch):
+    monkeypatch.setattr(parts, "_RELEASE", (5, 18))
+    with pytest.raises(ValueError, match=r"sliding windows, which need transformers 5\.19"):
+        wrap(make_model("gemma2"))
+    plain = make_model()
+    assert torch.equal(wrap(plain).generate(PROMPT, **GREEDY), plain.generate(PROMPT, **GREEDY))
