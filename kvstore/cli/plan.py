@@ -186,9 +186,8 @@ def plan(
     """
     options["tokenizer"] = options["tokenizer"] or options["model"]
     reading = Reading(**{each.name: options.pop(each.name) for each in dataclasses.fields(Reading)})
-    logging.getLogger("kvstore.core.policy").setLevel(
-        logging.ERROR
-    )  # Its warnings are a service's.
+    # The policy's warnings are meant for a service's operator, and would mislead in a replay.
+    logging.getLogger("kvstore.core.policy").setLevel(logging.ERROR)
     if blocks and host_memory:
         raise click.UsageError("give --blocks or --host-memory, not both")
     if (node_link or redis_link) and not redis_memory:
